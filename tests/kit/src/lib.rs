@@ -1,0 +1,1 @@
+//! Real servers and faulty networks on loopback.
