@@ -1,0 +1,112 @@
+use std::{
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::{
+    port::Port,
+    process::{self, Process},
+};
+
+/// A running PostgreSQL server with the superuser `postgres` and no password.
+#[derive(Debug)]
+pub struct Postgres {
+    // Declared first, so that it stops before its directory and port go.
+    process: Process,
+    directory: TempDir,
+    port: Port,
+    settings: Vec<String>,
+}
+
+impl Postgres {
+    /// Starts a server that does not sync to disk, which only a crash of the machine would show.
+    pub async fn start() -> Self {
+        Self::start_with(&[]).await
+    }
+
+    /// Starts a server with more settings, such as `wal_level=logical` or `fsync=on`.
+    pub async fn start_with(settings: &[&str]) -> Self {
+        let (directory, port) = (process::directory(), Port::reserve());
+        if let Some((user, group)) = unprivileged() {
+            std::os::unix::fs::chown(&directory, Some(user), Some(group)).expect("cannot chown");
+        }
+        let mut initdb = command("initdb", directory.path());
+        initdb.args(["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]);
+        let made = tokio::task::spawn_blocking(move || initdb.arg("--locale=C").output());
+        let made = made.await.expect("a thread").expect("cannot run initdb");
+        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+
+        let port_setting = format!("port={}", port.number);
+        let base = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off"];
+        let settings: Vec<_> =
+            [&base, &[&*port_setting][..], settings].concat().into_iter().map(From::from).collect();
+        Self { process: Self::run(directory.path(), &settings).await, directory, port, settings }
+    }
+
+    async fn run(directory: &Path, settings: &[String]) -> Process {
+        let mut postgres = command("postgres", directory);
+        postgres.args(["-D", "data"]).args(settings.iter().flat_map(|setting| ["-c", setting]));
+        // QUIT is as abrupt as a crash, yet ends the backends and frees shared memory.
+        Process::serve(&mut postgres, Signal::QUIT, directory, "ready to accept connections").await
+    }
+
+    /// The port on loopback.
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    /// The URL of the database `postgres`.
+    pub fn url(&self) -> String {
+        self.url_via(self.port())
+    }
+
+    /// The URL with another port, such as a [`Proxy`](crate::Proxy)'s.
+    pub fn url_via(&self, port: u16) -> String {
+        format!("postgres://postgres@127.0.0.1:{port}/postgres")
+    }
+
+    /// Stops the server with no checkpoint.
+    pub fn kill(&mut self) {
+        self.process.stop();
+    }
+
+    /// Kills the server if it runs, and starts it on the same port and files.
+    pub async fn restart(&mut self) {
+        self.kill();
+        self.process = Self::run(self.directory.path(), &self.settings).await;
+    }
+}
+
+/// PostgreSQL refuses to run as root, so root runs it as `nobody`.
+fn unprivileged() -> Option<(u32, u32)> {
+    let id = |flag| {
+        let output = Command::new("id").args([flag, "nobody"]).output().expect("cannot run id");
+        String::from_utf8_lossy(&output.stdout).trim().parse().expect("there is no user `nobody`")
+    };
+    rustix::process::geteuid().is_root().then(|| (id("-u"), id("-g")))
+}
+
+fn command(program: &str, directory: &Path) -> Command {
+    let mut command = Command::new(programs().join(program));
+    command.current_dir(directory).env("LC_ALL", "C");
+    if let Some((user, group)) = unprivileged() {
+        command.uid(user).gid(group);
+    }
+    command
+}
+
+fn programs() -> PathBuf {
+    let on_path = || Some(process::on_path("postgres")?.parent()?.to_owned());
+    let debian = || {
+        let versions = std::fs::read_dir("/usr/lib/postgresql").ok()?.flatten();
+        versions
+            .map(|version| version.path().join("bin"))
+            .filter(|bin| bin.join("postgres").is_file())
+            .max()
+    };
+    on_path().or_else(debian).expect("PostgreSQL's server is missing; tests/run installs it")
+}
