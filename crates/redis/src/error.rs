@@ -1,0 +1,93 @@
+use std::{fmt, sync::Arc};
+
+use redis::RedisError;
+
+/// Why a call to Redis failed. Its text never holds a password, a key or a value.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A bad URL or setting, refused credentials, or something this handle cannot do.
+    Config,
+    /// No connection could be made. Nothing was sent.
+    Unreachable,
+    /// Too many calls are waiting on this handle. Nothing was sent.
+    Overloaded,
+    /// No reply came in time.
+    Timeout,
+    /// The connection broke before the reply came.
+    ConnectionLost,
+    /// The server cannot serve just now: it is loading, failing over or moving a slot.
+    Unavailable,
+    /// The server's memory is full.
+    OutOfMemory,
+    /// The step ran on the primary, but too few replicas acknowledged it in time.
+    NotReplicated,
+    /// The server refused the command, or the step raised an error.
+    Server,
+    /// The reply did not have the expected shape.
+    UnexpectedReply,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    pub(crate) fn config(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    /// Says nothing of the reply itself, which may be a user's value.
+    pub(crate) fn unexpected_reply() -> Self {
+        Self::new(ErrorKind::UnexpectedReply, "Redis sent a reply of an unexpected shape")
+    }
+
+    /// The same failure, met before anything was sent.
+    pub(crate) fn while_connecting(self, to: impl fmt::Display) -> Self {
+        let kind = if self.kind == ErrorKind::Config { self.kind } else { ErrorKind::Unreachable };
+        Self::new(kind, format_args!("cannot connect to {to}: {self}"))
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// False only when the call is known never to have left this process.
+    pub fn may_have_applied(&self) -> bool {
+        !matches!(self.kind, ErrorKind::Config | ErrorKind::Unreachable | ErrorKind::Overloaded)
+    }
+}
+
+impl From<RedisError> for Error {
+    fn from(error: RedisError) -> Self {
+        use redis::ErrorKind as Driver;
+        let kind = match (error.kind(), error.code()) {
+            (Driver::Parse | Driver::UnexpectedReturnType, _) => return Self::unexpected_reply(),
+            (Driver::AuthenticationFailed | Driver::InvalidClientConfig, _)
+            | (_, Some("NOAUTH" | "WRONGPASS")) => ErrorKind::Config,
+            _ if error.is_timeout() => ErrorKind::Timeout,
+            (Driver::Io | Driver::ClusterConnectionNotFound, _) => ErrorKind::ConnectionLost,
+            (_, Some("OOM")) => ErrorKind::OutOfMemory,
+            (
+                _,
+                Some(
+                    "READONLY" | "LOADING" | "MASTERDOWN" | "CLUSTERDOWN" | "TRYAGAIN" | "MOVED"
+                    | "ASK" | "BUSY" | "UNBLOCKED" | "NOREPLICAS",
+                ),
+            ) => ErrorKind::Unavailable,
+            _ => ErrorKind::Server,
+        };
+        // A server that does not know a command echoes its arguments, which may be credentials.
+        let text = error.to_string();
+        Self::new(kind, format_args!("Redis: {}", text.split(", with args").next().unwrap_or("")))
+    }
+}

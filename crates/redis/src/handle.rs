@@ -1,0 +1,201 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use redis::{Cmd, FromRedisValue, ToRedisArgs, aio::ConnectionLike};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+
+use crate::{
+    Builder, Error, ErrorKind, Script,
+    batch::{self, Lane, Waiting},
+    link::{Connection, Link, Request, decode},
+    topology::Topology,
+};
+
+/// How often the Sentinels are asked who the primary is.
+const SENTINEL_POLL: Duration = Duration::from_millis(250);
+
+/// A handle to one Redis or Valkey deployment. Clones share its connections.
+///
+/// Its tasks run on the runtime that connected it, and end when the last clone is dropped.
+#[derive(Clone)]
+pub struct Redis(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub topology: Option<Arc<Topology>>,
+    pub link: Arc<Link>,
+    pub timeout: Duration,
+    /// Changes each time that the Sentinels name another primary.
+    pub failovers: watch::Sender<()>,
+    cluster: bool,
+    places: Arc<Semaphore>,
+    max_waiting: usize,
+    queue: mpsc::UnboundedSender<Waiting>,
+    replicated_queue: mpsc::UnboundedSender<Waiting>,
+}
+
+impl Redis {
+    /// Connects with the default settings.
+    ///
+    /// | Deployment | URL |
+    /// |---|---|
+    /// | One server | `redis://[USER:PASSWORD@]HOST[:PORT][/DB]`, or `unix://PATH` |
+    /// | Cluster | the same, with one or more of its nodes: `redis://HOST:PORT,HOST:PORT` |
+    /// | Sentinel | `redis+sentinel://[USER:PASSWORD@]HOST:PORT[,HOST:PORT]/SERVICE[/DB]` |
+    /// | TLS | `rediss://…` or `rediss+sentinel://…` |
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self, Error> {
+        Self::builder().connect(url).await
+    }
+
+    /// Uses a connection of your own, such as a `ConnectionManager` or a `ClusterConnection`.
+    ///
+    /// Reconnecting is then that connection's job. [`subscribe`](Self::subscribe) and
+    /// [`Step::wait_for_replicas`] need connections of their own, so they fail on such a handle.
+    pub async fn from_connection<C>(connection: C) -> Result<Self, Error>
+    where
+        C: ConnectionLike + Clone + Send + Sync + 'static,
+    {
+        Self::builder().from_connection(connection).await
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn start(
+        settings: &Builder,
+        topology: Option<Arc<Topology>>,
+        connection: Connection,
+        cluster: bool,
+    ) -> Self {
+        let timeout = settings.timeout;
+        let link = Link::new(topology.clone(), Some(connection), timeout);
+        let replicated = Link::new(topology.clone(), None, timeout);
+        let max_waiting = settings.max_waiting.min(Semaphore::MAX_PERMITS);
+        let lane = |link: &Arc<Link>, replica_wait| {
+            Lane { link: Arc::clone(link), cluster, replica_wait }.spawn()
+        };
+        let inner = Arc::new(Inner {
+            queue: lane(&link, None),
+            replicated_queue: lane(&replicated, Some(timeout / 2)),
+            failovers: watch::Sender::new(()),
+            places: Arc::new(Semaphore::new(max_waiting)),
+            topology,
+            link,
+            timeout,
+            cluster,
+            max_waiting,
+        });
+        if let Some(topology) = inner.topology.clone().filter(|found| found.has_sentinels()) {
+            // A replaced primary goes on accepting writes, and losing them, until a Sentinel
+            // reaches it. So waiting for an error is not enough.
+            let handle = Arc::downgrade(&inner);
+            tokio::spawn(async move {
+                let (mut sentinel, mut known) = (None, None);
+                while handle.strong_count() > 0 {
+                    if let Ok(primary) = topology.locate_primary(&mut sentinel).await
+                        && let Some(inner) = handle.upgrade()
+                    {
+                        inner.link.follow(&primary);
+                        replicated.follow(&primary);
+                        if known.replace(primary.clone()).is_some_and(|old| old != primary) {
+                            inner.failovers.send_replace(());
+                        }
+                    }
+                    tokio::time::sleep(SENTINEL_POLL).await;
+                }
+            });
+        }
+        Self(inner)
+    }
+
+    /// Whether the keys are spread over a Cluster.
+    pub fn is_cluster(&self) -> bool {
+        self.0.cluster
+    }
+
+    /// Begins one run of `script`. Add its keys, then its arguments, with [`Step::arg`].
+    pub fn step(&self, script: &'static Script) -> Step<'_> {
+        let mut command = Cmd::with_capacity(12, 256);
+        command.arg("EVALSHA").arg(&script.program(false).hash).arg(script.keys);
+        Step { redis: self, script, command, replicas: 0 }
+    }
+
+    /// Sends a plain command. It must be safe to send twice, and must not block.
+    pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
+        let _place = self.take_place()?;
+        decode(self.0.link.call(Request::One(command)).await?)
+    }
+
+    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
+        Arc::clone(&self.0.places).try_acquire_owned().map_err(|_| {
+            let limit = self.0.max_waiting;
+            Error::new(ErrorKind::Overloaded, format_args!("{limit} calls are waiting for Redis"))
+        })
+    }
+}
+
+impl fmt::Debug for Redis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Redis").field("cluster", &self.0.cluster).finish_non_exhaustive()
+    }
+}
+
+/// One atomic run of a [`Script`], made by [`Redis::step`].
+#[must_use = "a step does nothing until it is run"]
+pub struct Step<'a> {
+    redis: &'a Redis,
+    script: &'static Script,
+    command: Cmd,
+    replicas: usize,
+}
+
+impl Step<'_> {
+    /// Adds the next key or, after the script's number of keys, the next argument.
+    pub fn arg(mut self, value: impl ToRedisArgs) -> Self {
+        self.command.arg(value);
+        self
+    }
+
+    /// Succeeds only once this many replicas have everything that the step wrote or saw. They get
+    /// half of the handle's timeout; then the step fails with [`ErrorKind::NotReplicated`], though
+    /// it ran. Such steps use a second connection, so others never wait behind them. Zero turns
+    /// the wait off.
+    pub fn wait_for_replicas(mut self, replicas: usize) -> Self {
+        self.replicas = replicas;
+        self
+    }
+
+    /// Runs the step and decodes its reply.
+    ///
+    /// # Cancel safety
+    /// A dropped step may or may not run. Steps that overlap in time run in any order.
+    pub async fn run<T: FromRedisValue>(self) -> Result<T, Error> {
+        let Self { redis, script, command, replicas } = self;
+        let inner = &*redis.0;
+        if script.keys == 0 || command.args_iter().len() < batch::HEADER + script.keys {
+            return Err(Error::config("a step needs a key, and as many keys as its script states"));
+        }
+        if replicas > 0 && inner.topology.is_none() {
+            return Err(Error::config("waiting for replicas needs a handle made from a URL"));
+        }
+        let place = redis.take_place()?;
+        let alone = inner.places.available_permits() + 1 == inner.max_waiting;
+        if alone && replicas == 0 {
+            // Boxed to keep the future small for the many callers that queue.
+            let replies = Box::pin(batch::evaluate(&inner.link, script, &command, None)).await?;
+            return decode(replies.into_iter().next().ok_or_else(Error::unexpected_reply)?);
+        }
+        let (reply, answer) = oneshot::channel();
+        let queue = if replicas == 0 { &inner.queue } else { &inner.replicated_queue };
+        let _ = queue.send(Waiting { script, command, replicas, reply, _place: place });
+        decode(answer.await.map_err(|_| {
+            Error::new(ErrorKind::ConnectionLost, "the runtime that connected to Redis has stopped")
+        })??)
+    }
+}
+
+impl fmt::Debug for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").field("replicas", &self.replicas).finish_non_exhaustive()
+    }
+}

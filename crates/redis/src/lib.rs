@@ -1,0 +1,45 @@
+//! One handle to Redis or Valkey for staunch's idempotency store, lock and cache.
+//!
+//! [`Redis`] hides the topology (one node, Sentinel or Cluster), reconnects by itself and bounds
+//! every wait. Its unit of work is the [`Step`]: one atomic run of a Lua function. Steps that wait
+//! at the same moment share a script call.
+//!
+//! ```no_run
+//! use staunch_redis::{Redis, Script, key};
+//!
+//! static RAISE: Script = Script::new(1, r"
+//!     return function(key, to)
+//!         local highest = math.max(tonumber(redis.call('GET', key) or 0), tonumber(to))
+//!         redis.call('SET', key, highest)
+//!         return highest
+//!     end
+//! ");
+//!
+//! # async fn demo() -> Result<(), staunch_redis::Error> {
+//! let redis = Redis::connect("redis://127.0.0.1").await?;
+//! let highest: u32 = redis.step(&RAISE).arg(key("bid", &["lot 7"], &[])).arg(120).run().await?;
+//! # Ok(()) }
+//! ```
+
+mod batch;
+mod builder;
+mod durability;
+mod error;
+mod handle;
+mod key;
+mod link;
+mod pubsub;
+mod scan;
+mod script;
+mod topology;
+
+pub use builder::Builder;
+pub use durability::Forgetful;
+pub use error::{Error, ErrorKind};
+pub use handle::{Redis, Step};
+pub use key::{key, key_parts};
+pub use pubsub::{Notice, Subscription};
+/// The client library underneath, for building commands and reading replies.
+pub use redis as driver;
+pub use scan::Page;
+pub use script::Script;

@@ -1,0 +1,60 @@
+//! Pages through keys, on every primary in turn.
+
+use redis::cluster_routing::{RoutingInfo, SingleNodeRoutingInfo};
+use tokio::time::Instant;
+
+use crate::{
+    Error, Redis,
+    link::{Connection, decode, within},
+};
+
+/// Some of the keys that [`Redis::scan`] looks for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Page {
+    /// There may be none, even when more pages follow.
+    pub keys: Vec<String>,
+    /// The cursor of the next page, or `None` after the last.
+    pub next: Option<String>,
+}
+
+impl Redis {
+    /// Looks at about `count` keys and gives those that start with `prefix`. Pass `None`, then each
+    /// page's `next`. A key that exists throughout comes at least once, unless slots move or a
+    /// primary changes meanwhile.
+    pub async fn scan(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        count: usize,
+    ) -> Result<Page, Error> {
+        let parse = |cursor: &str| {
+            let (node, position) = cursor.split_once('-')?;
+            Some((node.parse::<usize>().ok()?, position.parse::<u64>().ok()?))
+        };
+        let bad_cursor = || Error::config("this cursor did not come from a scan of this Redis");
+        let (node, position) = cursor.map_or(Some((0, 0)), parse).ok_or_else(bad_cursor)?;
+        let pattern: String = prefix.chars().flat_map(|literal| ['\\', literal]).collect();
+        let mut scan = redis::cmd("SCAN");
+        scan.arg(position).arg("MATCH").arg(pattern + "*").arg("COUNT").arg(count.max(1));
+
+        let ((position, keys), nodes): ((u64, Vec<String>), usize) = if self.is_cluster() {
+            let on_one_node = async {
+                let (mut connection, _) = self.0.link.connection(Instant::now()).await?;
+                let primaries = connection.primaries().await?;
+                let (host, port) = primaries.get(node).cloned().ok_or_else(bad_cursor)?;
+                let Connection::Cluster(mut cluster) = connection else {
+                    return Err(Error::config("scanning a Cluster needs a ClusterConnection"));
+                };
+                let route =
+                    RoutingInfo::SingleNode(SingleNodeRoutingInfo::ByAddress { host, port });
+                Ok((decode(cluster.route_command(scan, route).await?)?, primaries.len()))
+            };
+            within(self.0.timeout, on_one_node).await?
+        } else {
+            (self.command(&scan).await?, 1)
+        };
+        let node = if position == 0 { node.saturating_add(1) } else { node };
+        Ok(Page { keys, next: (node < nodes).then(|| format!("{node}-{position}")) })
+    }
+}
