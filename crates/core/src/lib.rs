@@ -1,1 +1,33 @@
-//! The vocabulary of staunch.
+//! The vocabulary that every part of staunch shares.
+//!
+//! - [`Class`] says what a failure means, and a [`Classifier`] finds it in a call's result.
+//! - [`Error`] is the one flat error, and [`Stop`] is why staunch ended a call.
+//! - [`Deadline`] says how long the caller will wait.
+//! - [`events`] tells listeners, `tracing` and `metrics` what happened.
+//!
+//! Applications depend on the `staunch` crate, which re-exports these. The modules [`lease`],
+//! [`wait`], [`tally`] and [`stripe`] are shared workings of the other staunch crates.
+
+mod class;
+mod classifier;
+pub mod deadline;
+mod error;
+pub mod events;
+mod keyed;
+pub mod lease;
+mod lift;
+mod setting;
+mod stop;
+pub mod stripe;
+pub mod tally;
+pub mod wait;
+
+pub use class::{Class, Classify, Failure, Kind};
+pub use classifier::{ByClass, ByError, Classifier, WithText};
+pub use deadline::Deadline;
+pub use error::{BoxError, Boxed, Error};
+pub use keyed::{Idle, Keyed};
+pub use lift::{Lift, LiftFuture, LiftLayer};
+pub use setting::SettingError;
+pub use stop::{KeyRefusal, Stop};
+pub use tokio_util::sync::CancellationToken;

@@ -1,0 +1,112 @@
+//! What staunch reports, and to whom.
+//!
+//! Every [`Event`] goes to `tracing` under the target `staunch`, to the listeners of the part that
+//! raised it, and to the process-wide listeners added with [`listen`]. Listeners run on the
+//! caller's task, with no lock held, so they should be quick.
+
+mod event;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod trace;
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+pub use event::{CallId, Cause, Event, State, What};
+#[cfg(feature = "metrics")]
+pub use metrics::record_metrics;
+use parking_lot::RwLock;
+
+type Listener = Arc<dyn Fn(&Event) + Send + Sync>;
+
+static EVERYWHERE: RwLock<Listeners> = RwLock::new(Listeners(None));
+static ANY_EVERYWHERE: AtomicBool = AtomicBool::new(false);
+
+/// Sends `listener` the events of every part of staunch, for the rest of the process's life.
+pub fn listen(listener: impl Fn(&Event) + Send + Sync + 'static) {
+    EVERYWHERE.write().add(listener);
+    ANY_EVERYWHERE.store(true, Relaxed);
+}
+
+/// The listeners of one part.
+#[derive(Clone, Default)]
+pub struct Listeners(Option<Arc<Vec<Listener>>>);
+
+impl Listeners {
+    /// Adds one.
+    pub fn add(&mut self, listener: impl Fn(&Event) + Send + Sync + 'static) {
+        Arc::make_mut(self.0.get_or_insert_default()).push(Arc::new(listener));
+    }
+
+    /// Adds all of `others`.
+    pub fn extend(&mut self, others: &Self) {
+        for listener in others.iter() {
+            Arc::make_mut(self.0.get_or_insert_default()).push(listener.clone());
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Listener> {
+        self.0.iter().flat_map(|listeners| listeners.iter())
+    }
+}
+
+impl fmt::Debug for Listeners {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} listeners", self.iter().count())
+    }
+}
+
+/// Where one named part sends its events.
+#[derive(Clone, Debug)]
+pub struct Emitter {
+    name: Arc<str>,
+    listeners: Listeners,
+}
+
+impl Emitter {
+    /// An emitter with no listeners of its own.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        Self::with(name, Listeners::default())
+    }
+
+    /// An emitter with these listeners.
+    pub fn with(name: impl Into<Arc<str>>, listeners: Listeners) -> Self {
+        Self { name: name.into(), listeners }
+    }
+
+    /// Adds a listener.
+    pub fn listen(&mut self, listener: impl Fn(&Event) + Send + Sync + 'static) {
+        self.listeners.add(listener);
+    }
+
+    /// The part's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether anyone would hear a routine event, such as a successful attempt or a cache hit.
+    /// Hot paths ask this first.
+    #[inline]
+    pub fn is_heard(&self) -> bool {
+        self.listeners.0.is_some()
+            || ANY_EVERYWHERE.load(Relaxed)
+            || tracing::level_enabled!(tracing::Level::TRACE)
+    }
+
+    /// Reports what happened.
+    pub fn emit(&self, what: What) {
+        trace::log(&self.name, &what);
+        let everywhere = match ANY_EVERYWHERE.load(Relaxed) {
+            true => EVERYWHERE.read().clone(),
+            false if self.listeners.0.is_none() => return,
+            false => Listeners::default(),
+        };
+        let event = Event { source: self.name.clone(), what };
+        self.listeners.iter().chain(everywhere.iter()).for_each(|listener| listener(&event));
+    }
+}

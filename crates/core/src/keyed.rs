@@ -1,0 +1,120 @@
+//! One value for each key, in bounded memory.
+
+use std::{
+    borrow::Borrow,
+    collections::HashMap,
+    fmt,
+    hash::Hash,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::RwLock;
+
+/// A value that can say whether dropping it would lose anything.
+pub trait Idle {
+    /// True if nobody is using it and a fresh one would behave much the same.
+    fn is_idle(&self) -> bool;
+}
+
+/// A policy, breaker or limit for each key, such as a host or a tenant. Clones share them.
+///
+/// When it is full, the eighth that is easiest to lose makes room: idle ones first, and among
+/// equals the least recently used.
+pub struct Keyed<K, V>(Arc<Shared<K, V>>);
+
+struct Shared<K, V> {
+    capacity: usize,
+    make: Box<dyn Fn() -> V + Send + Sync>,
+    map: RwLock<Map<K, V>>,
+}
+
+struct Map<K, V> {
+    entries: HashMap<K, Entry<V>>,
+    /// The clock for recency. It ticks only on inserts, so that look-ups seldom write.
+    inserts: u64,
+}
+
+struct Entry<V> {
+    value: V,
+    used: AtomicU64,
+}
+
+impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
+    /// Keeps up to `capacity` values, and at least one, each made by `make`.
+    pub fn new(capacity: usize, make: impl Fn() -> V + Send + Sync + 'static) -> Self {
+        let map = RwLock::new(Map { entries: HashMap::new(), inserts: 0 });
+        Self(Arc::new(Shared { capacity: capacity.max(1), make: Box::new(make), map }))
+    }
+
+    /// The value for `key`, made now if there is none.
+    pub fn get<Q>(&self, key: &Q) -> V
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        if let Some(value) = self.0.map.read().touch(key) {
+            return value;
+        }
+        let mut map = self.0.map.write();
+        if let Some(value) = map.touch(key) {
+            return value;
+        }
+        if map.entries.len() >= self.0.capacity {
+            map.make_room();
+        }
+        let value = (self.0.make)();
+        let used = AtomicU64::new(map.inserts);
+        map.entries.insert(key.to_owned(), Entry { value: value.clone(), used });
+        map.inserts += 1;
+        value
+    }
+
+    /// Every key that is kept now, with its value.
+    pub fn entries(&self) -> Vec<(K, V)>
+    where
+        K: Clone,
+    {
+        let map = self.0.map.read();
+        map.entries.iter().map(|(key, entry)| (key.clone(), entry.value.clone())).collect()
+    }
+}
+
+impl<K: Hash + Eq, V: Idle + Clone> Map<K, V> {
+    fn touch<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<V>
+    where
+        K: Borrow<Q>,
+    {
+        let entry = self.entries.get(key)?;
+        if entry.used.load(Relaxed) != self.inserts {
+            entry.used.store(self.inserts, Relaxed);
+        }
+        Some(entry.value.clone())
+    }
+
+    /// Evicts in batches, so that the scan costs each insert a constant share.
+    fn make_room(&mut self) {
+        let mut ranked: Vec<_> = (self.entries.drain())
+            .map(|(key, entry)| ((!entry.value.is_idle(), entry.used.load(Relaxed)), key, entry))
+            .collect();
+        let idle = ranked.iter().filter(|((busy, _), ..)| !busy).count();
+        // A batch does not reach past the idle ones unless they are too few to be worth the scan.
+        let evict = idle.clamp(ranked.len().div_ceil(64), ranked.len().div_ceil(8));
+        ranked.select_nth_unstable_by_key(evict - 1, |(rank, ..)| *rank);
+        self.entries.extend(ranked.into_iter().skip(evict).map(|(_, key, entry)| (key, entry)));
+    }
+}
+
+impl<K, V> Clone for Keyed<K, V> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, V> fmt::Debug for Keyed<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keyed").field("capacity", &self.0.capacity).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeping threads off each other's cache lines.
+
+use std::{
+    cell::Cell,
+    ops::Deref,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+/// A value alone on its cache line, and on the neighbouring line that is fetched with it.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Padded<T>(pub T);
+
+/// A few copies of a value, of which each thread uses one.
+#[derive(Debug)]
+pub struct Stripes<T>(Box<[T]>);
+
+impl<T> Stripes<T> {
+    /// Makes one copy for each core, up to 16.
+    pub fn new(make: impl FnMut() -> T) -> Self {
+        static COUNT: LazyLock<usize> = LazyLock::new(|| {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            cores.next_power_of_two().clamp(4, 16)
+        });
+        Self(std::iter::repeat_with(make).take(*COUNT).collect())
+    }
+
+    /// This thread's copy.
+    #[inline]
+    pub fn local(&self) -> &T {
+        &self.0[thread_number() & (self.0.len() - 1)]
+    }
+
+    /// Every copy.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
+    }
+}
+
+#[inline]
+fn thread_number() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    thread_local!(static NUMBER: Cell<usize> = const { Cell::new(0) });
+    if NUMBER.get() == 0 {
+        NUMBER.set(NEXT.fetch_add(1, Relaxed));
+    }
+    NUMBER.get()
+}
+
+/// Hands out owned references to a shared handle, such as a policy, for a service's futures.
+/// Cloning one `Arc` for every request would have all threads write to its count.
+#[derive(Debug)]
+pub struct Lender<T>(Arc<Stripes<Loan<T>>>);
+
+impl<T: Clone> Lender<T> {
+    /// Lends `handle`, whose clones must share their state.
+    pub fn new(handle: T) -> Self {
+        Self(Arc::new(Stripes::new(|| Loan(Arc::new(Padded(handle.clone()))))))
+    }
+}
+
+impl<T> Lender<T> {
+    /// An owned reference to the handle.
+    #[inline]
+    pub fn lend(&self) -> Loan<T> {
+        Loan(self.0.local().0.clone())
+    }
+}
+
+impl<T> Clone for Lender<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Deref for Lender<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.0.local()
+    }
+}
+
+/// An owned reference from a [`Lender`].
+#[derive(Debug)]
+pub struct Loan<T>(Arc<Padded<T>>);
+
+impl<T> Deref for Loan<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0.0
+    }
+}

@@ -1,0 +1,90 @@
+//! Counting successes without a clock read or a shared write.
+//!
+//! The budget and the breaker both need to know roughly when each success happened. While calls
+//! are few, each is timed and recorded under its owner's lock. Once they are many, one in 128 is,
+//! and the others are only counted here; the next holder of the lock collects and dates them.
+//!
+//! 1. The counters only grow, so a success is collected exactly once, whatever it races with.
+//! 2. No success is dated later than [`BEAT`] after the collection before it, so those from before
+//!    a lull never pass for fresh ones.
+
+#[cfg(not(staunch_loom))]
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::{cell::Cell, sync::atomic::Ordering::Relaxed, time::Duration};
+
+#[cfg(staunch_loom)]
+use loom::sync::atomic::{AtomicBool, AtomicU64};
+use tokio::time::Instant;
+
+use crate::stripe::{Padded, Stripes};
+
+/// The precision of the dates.
+pub const BEAT: Duration = Duration::from_millis(100);
+/// From this many in a beat, calls count as many.
+const BUSY: f64 = 256.0;
+
+/// The side that callers share.
+#[derive(Debug)]
+pub struct Tally {
+    counts: Stripes<Padded<AtomicU64>>,
+    busy: AtomicBool,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self { counts: Stripes::new(Padded::default), busy: AtomicBool::new(false) }
+    }
+}
+
+impl Tally {
+    /// Whether this call should be timed and recorded under the lock, and not [`add`](Self::add)ed.
+    #[inline]
+    pub fn wants_timing(&self) -> bool {
+        !self.busy.load(Relaxed) || one_in_128()
+    }
+
+    /// Counts a success.
+    #[inline]
+    pub fn add(&self) {
+        self.counts.local().0.fetch_add(1, Relaxed);
+    }
+}
+
+/// Pseudo-random, because a plain counter could always pick the same one of two tallies that a
+/// thread uses in turn.
+#[inline]
+fn one_in_128() -> bool {
+    thread_local!(static STATE: Cell<u32> = const { Cell::new(0) });
+    STATE.set(STATE.get().wrapping_mul(1_664_525).wrapping_add(1_013_904_223));
+    STATE.get() >> 25 == 0
+}
+
+/// The side that the holder of the lock keeps.
+#[derive(Debug, Default)]
+pub struct Collector {
+    collected: u64,
+    last: Option<Instant>,
+    /// When the current beat began, and the calls seen since.
+    beat: Option<(Instant, u64)>,
+}
+
+impl Collector {
+    /// The successes added since the last collection, and about when they happened.
+    pub fn collect(&mut self, tally: &Tally, now: Instant) -> (u64, Instant) {
+        let total = tally.counts.iter().map(|count| count.0.load(Relaxed)).sum();
+        let count = total - std::mem::replace(&mut self.collected, total);
+        let at = self.last.replace(now).map_or(now, |last| now.min(last + BEAT));
+
+        let (since, calls) = self.beat.get_or_insert((now, 0));
+        *calls += count + 1;
+        let beats = (now - *since).div_duration_f64(BEAT);
+        let busy = *calls as f64 >= BUSY * beats.max(1.0);
+        if (busy || beats >= 1.0) && busy != tally.busy.load(Relaxed) {
+            tally.busy.store(busy, Relaxed);
+        }
+        if beats >= 1.0 {
+            self.beat = Some((now, 0));
+        }
+        (count, at)
+    }
+}
