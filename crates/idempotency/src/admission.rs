@@ -1,0 +1,219 @@
+//! From a key to either the right to run the work or the first run's result.
+
+use std::time::Duration;
+
+use staunch_core::Deadline;
+use staunch_core::events::What;
+use tokio::time::Instant;
+
+use crate::codec::Codec;
+use crate::ownership::Ownership;
+use crate::store::{Record, State, Token};
+use crate::{Claim, Doubt, Error, Idempotency, Key, Outcome, Recover, Recovery};
+
+/// A hook that hangs would keep every other caller from recovering the record.
+const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) all_or_nothing: bool,
+    pub(crate) no_wait: bool,
+    pub(crate) on_doubt: OnDoubt,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum OnDoubt {
+    #[default]
+    Refuse,
+    Recover,
+    Rerun,
+}
+
+pub(crate) enum Admission<T> {
+    Owner(Ownership),
+    Answered(Outcome<T>),
+}
+
+/// What came of one look at a record.
+enum Turn<T> {
+    Owner,
+    Answered(Outcome<T>),
+    /// Look again later. The error is for a caller who cannot wait.
+    Wait(Error),
+    LookAgain,
+}
+
+pub(crate) async fn admit<T, C: Codec<T>>(
+    idempotency: Idempotency,
+    key: &Key,
+    options: Options,
+    hook: impl Recover<T>,
+    codec: &C,
+) -> Result<Admission<T>, Error> {
+    let id = idempotency.record_id(key)?;
+    let mut bid = Ownership::new(idempotency, id, key.fingerprint());
+    let in_the_way = Deadline::never().run(bid.claim()).await.map_err(Error::Stopped)??;
+    let answer = match in_the_way {
+        None => None,
+        Some(Record { fingerprint, state: State::Done(payload), .. })
+            if fingerprint == key.fingerprint() =>
+        {
+            Some(Outcome::replay(bid.idempotency.replay(codec, payload)?))
+        }
+        Some(record) => {
+            let wait =
+                if options.no_wait { Duration::ZERO } else { bid.idempotency.0.settings.max_wait };
+            let duplicate = Duplicate {
+                bid: &mut bid,
+                key,
+                codec,
+                rerun: options.on_doubt == OnDoubt::Rerun,
+                hook: (options.on_doubt == OnDoubt::Recover).then_some(hook),
+                saw_recovery: false,
+                wait_until: Instant::now() + wait,
+            };
+            // Boxed to keep the future of every first call and replay small.
+            Deadline::never()
+                .run(Box::pin(duplicate.settle(record)))
+                .await
+                .map_err(Error::Stopped)??
+        }
+    };
+    Ok(answer.map_or(Admission::Owner(bid), Admission::Answered))
+}
+
+/// A caller who met someone else's record.
+struct Duplicate<'a, R, C> {
+    bid: &'a mut Ownership,
+    key: &'a Key,
+    codec: &'a C,
+    rerun: bool,
+    hook: Option<R>,
+    saw_recovery: bool,
+    wait_until: Instant,
+}
+
+impl<R, C> Duplicate<'_, R, C> {
+    /// Ends with an answer, or with `None` as the record's owner.
+    async fn settle<T>(mut self, mut record: Record) -> Result<Option<Outcome<T>>, Error>
+    where
+        R: Recover<T>,
+        C: Codec<T>,
+    {
+        let (idempotency, id) = (self.bid.idempotency.clone(), self.bid.id.clone());
+        let seat = idempotency.0.rooms.enter(&id);
+        let mut waited = false;
+        let ending = loop {
+            let wait = match self.look(record).await {
+                Ok(Turn::Owner) => return Ok(None),
+                Ok(Turn::Answered(outcome)) => break Ok(Some(outcome)),
+                Ok(Turn::Wait(error)) if Instant::now() >= self.wait_until => return Err(error),
+                Ok(Turn::Wait(_)) => true,
+                Ok(Turn::LookAgain) => false,
+                Err(error) => break Err(error),
+            };
+            if wait {
+                seat.pause(self.wait_until).await;
+                waited = true;
+            }
+            match self.bid.claim().await? {
+                Some(current) => record = current,
+                None => return Ok(None),
+            }
+        };
+        if waited {
+            idempotency.0.rooms.wake(&id);
+        }
+        if matches!(ending, Err(Error::InDoubt)) {
+            idempotency.emit(What::InDoubt);
+        }
+        ending
+    }
+
+    async fn look<T>(&mut self, record: Record) -> Result<Turn<T>, Error>
+    where
+        R: Recover<T>,
+        C: Codec<T>,
+    {
+        if record.fingerprint != self.key.fingerprint() {
+            return Err(Error::Mismatch);
+        }
+        let age = match record.state {
+            State::Running => return Ok(Turn::Wait(Error::InProgress)),
+            State::InDoubt { age } => age,
+            State::Done(payload) => {
+                let value = self.bid.idempotency.replay(self.codec, payload)?;
+                return Ok(Turn::Answered(Outcome::replay(value)));
+            }
+        };
+        if self.rerun {
+            if !self.bid.take_over(record.owner, Duration::ZERO).await? {
+                return Ok(Turn::Wait(Error::InProgress));
+            }
+            self.bid.idempotency.emit(What::Settled { how: "safe_to_rerun" });
+            return Ok(Turn::Owner);
+        }
+        let unsettled = self.bid.idempotency.0.settings.settle.saturating_sub(age);
+        match self.hook {
+            Some(_) if unsettled.is_zero() => self.recover_alone(record.owner).await,
+            Some(_) if Instant::now() + unsettled < self.wait_until => {
+                Ok(Turn::Wait(Error::InDoubt))
+            }
+            _ => Err(Error::InDoubt),
+        }
+    }
+
+    /// A second record serves as the lock, so the record in doubt keeps its owner, who may yet
+    /// turn out to be alive and finish.
+    async fn recover_alone<T>(&mut self, owner: Token) -> Result<Turn<T>, Error>
+    where
+        R: Recover<T>,
+        C: Codec<T>,
+    {
+        let mut lock = self.bid.of_recovery();
+        if self.saw_recovery {
+            if lock.read().await?.is_some() {
+                return Ok(Turn::Wait(Error::InDoubt));
+            }
+            // That answer holds for all who waited for it, so a crowd asks only once.
+            self.hook = None;
+            return Ok(Turn::LookAgain);
+        }
+        if lock.claim().await?.is_some() {
+            self.saw_recovery = true;
+            return Ok(Turn::Wait(Error::InDoubt));
+        }
+        let turn = lock.renewing(&Claim::new(lock.id.clone()), || self.recover(owner)).await;
+        lock.undo().await;
+        turn
+    }
+
+    async fn recover<T>(&mut self, owner: Token) -> Result<Turn<T>, Error>
+    where
+        R: Recover<T>,
+        C: Codec<T>,
+    {
+        // Another recovery may have ended between our look and our lock.
+        let age = match self.bid.read().await? {
+            Some(Record { owner: same, state: State::InDoubt { age }, .. }) if same == owner => age,
+            _ => return Ok(Turn::LookAgain),
+        };
+        let Some(hook) = self.hook.take() else { return Err(Error::InDoubt) };
+        let doubt = Doubt { id: self.bid.id.clone(), key: self.key.clone(), age };
+        let found = match Deadline::after(HOOK_TIMEOUT).run(hook.recover(doubt)).await {
+            Ok(Recovery::Found(value)) => Some(value),
+            Ok(Recovery::NeverHappened) => None,
+            Ok(Recovery::Unknown) | Err(_) => return Ok(Turn::LookAgain),
+        };
+        // Refused if the owner has shown a sign of life since, which makes the answer stale.
+        if !self.bid.take_over(owner, self.bid.idempotency.0.settings.settle.max(age)).await? {
+            return Ok(Turn::LookAgain);
+        }
+        let how = if found.is_some() { "found" } else { "never_happened" };
+        self.bid.idempotency.emit(What::Settled { how });
+        let Some(value) = found else { return Ok(Turn::Owner) };
+        let payload = self.bid.idempotency.encode(self.codec, &value);
+        let recorded = self.bid.complete(payload).await;
+        Ok(Turn::Answered(Outcome { value, replayed: true, recorded }))
+    }
+}

@@ -1,0 +1,266 @@
+//! Values to the stored format.
+
+use serde::ser::{self, Serialize};
+
+use super::{CodecError, tag};
+use crate::fingerprint::MAX_DEPTH;
+
+type Result<T = ()> = std::result::Result<T, CodecError>;
+
+pub(super) struct Writer {
+    pub(super) bytes: Vec<u8>,
+    /// A sum over the types met, in any order. It is not stored, so types may be renamed or
+    /// widened. It tells apart variants of an untagged enum that write the same bytes.
+    pub(super) types: u64,
+    depth: usize,
+}
+
+pub(super) fn write<T: Serialize>(value: &T, capacity: usize) -> Result<Writer> {
+    let mut writer = Writer { bytes: Vec::with_capacity(capacity), types: 0, depth: 0 };
+    writer.bytes.push(tag::VERSION);
+    value.serialize(&mut writer)?;
+    Ok(writer)
+}
+
+impl Writer {
+    #[inline]
+    fn note_type(&mut self, name: &str) {
+        let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        self.types = self.types.wrapping_add(name.bytes().fold(0xcbf2_9ce4_8422_2325, fnv));
+    }
+
+    #[inline]
+    fn put(&mut self, tag: u8, content: &[u8]) -> Result {
+        self.bytes.push(tag);
+        self.bytes.extend_from_slice(content);
+        Ok(())
+    }
+
+    #[inline]
+    fn varint(&mut self, tag: u8, mut value: u128) {
+        self.bytes.push(tag);
+        while value >= 0x80 {
+            self.bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.bytes.push(value as u8);
+    }
+
+    #[inline]
+    fn unsigned(&mut self, value: u128) {
+        match value {
+            ..128 => self.bytes.push(tag::SMALL + value as u8),
+            _ => self.varint(tag::UNSIGNED, value),
+        }
+    }
+
+    #[inline]
+    fn signed(&mut self, value: i128) {
+        match u128::try_from(value) {
+            Ok(value) => self.unsigned(value),
+            Err(_) => self.varint(tag::NEGATIVE, !value as u128),
+        }
+    }
+
+    #[inline]
+    fn sized(&mut self, tag: u8, content: &[u8]) -> Result {
+        self.varint(tag, content.len() as u128);
+        self.bytes.extend_from_slice(content);
+        Ok(())
+    }
+
+    #[inline]
+    fn open(&mut self, tag: u8) -> Result<&mut Self> {
+        if self.depth == MAX_DEPTH {
+            return Err(CodecError(format!("it is nested more than {MAX_DEPTH} deep")));
+        }
+        self.depth += 1;
+        self.bytes.push(tag);
+        Ok(self)
+    }
+
+    #[inline]
+    fn close(&mut self, levels: usize) -> Result {
+        self.depth -= levels;
+        self.bytes.extend(std::iter::repeat_n(tag::END, levels));
+        Ok(())
+    }
+
+    /// A variant with content is a map of one entry, which serde's own buffering understands.
+    fn variant(&mut self, name: &str, variant: &str) -> Result<&mut Self> {
+        self.note_type(name);
+        self.open(tag::MAP)?.sized(tag::STRING, variant.as_bytes())?;
+        Ok(self)
+    }
+}
+
+macro_rules! integers {
+    ($write:ident: $($method:ident $type:ty),*) => {$(
+        #[inline]
+        fn $method(self, value: $type) -> Result {
+            self.note_type(stringify!($type));
+            self.$write(value.into());
+            Ok(())
+        }
+    )*};
+}
+
+impl ser::Serializer for &mut Writer {
+    type Ok = ();
+    type Error = CodecError;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = Self;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+
+    integers!(signed: serialize_i8 i8, serialize_i16 i16, serialize_i32 i32, serialize_i64 i64);
+    integers!(unsigned: serialize_u8 u8, serialize_u16 u16, serialize_u32 u32, serialize_u64 u64);
+    integers!(signed: serialize_i128 i128);
+    integers!(unsigned: serialize_u128 u128);
+
+    fn serialize_bool(self, value: bool) -> Result {
+        self.put(if value { tag::TRUE } else { tag::FALSE }, &[])
+    }
+
+    fn serialize_f32(self, value: f32) -> Result {
+        self.note_type("f32");
+        self.put(tag::F32, &value.to_le_bytes())
+    }
+
+    fn serialize_f64(self, value: f64) -> Result {
+        self.note_type("f64");
+        self.put(tag::F64, &value.to_le_bytes())
+    }
+
+    fn serialize_char(self, value: char) -> Result {
+        self.note_type("char");
+        self.serialize_str(value.encode_utf8(&mut [0; 4]))
+    }
+
+    #[inline]
+    fn serialize_str(self, text: &str) -> Result {
+        self.sized(tag::STRING, text.as_bytes())
+    }
+
+    fn serialize_bytes(self, bytes: &[u8]) -> Result {
+        self.sized(tag::BYTES, bytes)
+    }
+
+    fn serialize_none(self) -> Result {
+        self.note_type("None");
+        self.put(tag::NONE, &[])
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result {
+        self.note_type("Some");
+        value.serialize(self.open(tag::SOME)?)?;
+        self.depth -= 1;
+        Ok(())
+    }
+
+    fn serialize_unit(self) -> Result {
+        self.put(tag::UNIT, &[])
+    }
+
+    fn serialize_unit_struct(self, name: &'static str) -> Result {
+        self.note_type(name);
+        self.serialize_unit()
+    }
+
+    fn serialize_unit_variant(self, name: &'static str, _: u32, variant: &'static str) -> Result {
+        self.note_type(name);
+        self.serialize_str(variant)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        value: &T,
+    ) -> Result {
+        self.note_type(name);
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        _: u32,
+        variant: &'static str,
+        value: &T,
+    ) -> Result {
+        value.serialize(self.variant(name, variant)?)?;
+        self.close(1)
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self> {
+        self.open(tag::LIST)
+    }
+
+    fn serialize_tuple(self, _: usize) -> Result<Self> {
+        self.serialize_tuple_struct("()", 0)
+    }
+
+    fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Self> {
+        self.note_type(name);
+        self.open(tag::LIST)
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        name: &'static str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Self> {
+        self.variant(name, variant)?.open(tag::LIST)
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Result<Self> {
+        self.open(tag::MAP)
+    }
+
+    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Self> {
+        self.note_type(name);
+        self.open(tag::MAP)
+    }
+
+    fn serialize_struct_variant(
+        self,
+        name: &'static str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Self> {
+        self.variant(name, variant)?.open(tag::MAP)
+    }
+}
+
+macro_rules! members {
+    ($trait:ident, closes $levels:literal, $($method:ident($($name:ident)?)),+) => {
+        impl ser::$trait for &mut Writer {
+            type Ok = ();
+            type Error = CodecError;
+
+            $(#[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Result {
+                $($name.serialize(&mut **self)?;)?
+                value.serialize(&mut **self)
+            })+
+
+            fn end(self) -> Result {
+                self.close($levels)
+            }
+        }
+    };
+}
+
+members!(SerializeSeq, closes 1, serialize_element());
+members!(SerializeTuple, closes 1, serialize_element());
+members!(SerializeTupleStruct, closes 1, serialize_field());
+members!(SerializeTupleVariant, closes 2, serialize_field());
+members!(SerializeMap, closes 1, serialize_key(), serialize_value());
+members!(SerializeStruct, closes 1, serialize_field(name));
+members!(SerializeStructVariant, closes 2, serialize_field(name));

@@ -1,0 +1,69 @@
+//! Idempotency keys: work runs at most once, and its duplicates get the first result.
+//!
+//! ```
+//! use staunch_idempotency::{Idempotency, Key, MemoryStore};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let charges = Idempotency::new("charge", MemoryStore::new());
+//! let key = Key::once_per_id("order-17", &("ada", 250))?;
+//!
+//! let first = charges.run(&key, || async { std::io::Result::Ok(1) }).await?;
+//! let again = charges.run(&key, || async { std::io::Result::Ok(2) }).await?;
+//! assert_eq!((first.value, first.replayed), (1, false));
+//! assert_eq!((again.value, again.replayed), (1, true));
+//! # Ok(()) }
+//! ```
+//!
+//! A record is running, done or in doubt. It is in doubt when its work failed, panicked, was
+//! dropped or died, and nothing says that the effect did not happen. Nothing then runs again until
+//! a [`recover`](Call::recover) hook or an operator's [`resolve`](Idempotency::resolve) settles it.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `redis` | `RedisStore`, for Redis and Valkey |
+//! | `postgres` | `PostgresStore`, and records written inside your own transaction |
+//! | `testing` | the module `testing`, a suite for those who write a store |
+
+mod admission;
+mod background;
+mod call;
+mod claim;
+pub mod codec;
+mod error;
+mod fingerprint;
+mod idempotency;
+mod key;
+mod layer;
+pub mod machine;
+mod memory;
+mod operator;
+mod ownership;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod record;
+mod recovery;
+#[cfg(feature = "redis")]
+mod redis;
+mod settings;
+pub mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod waiting;
+
+pub use call::{Call, Classified, Outcome, Unclassified};
+pub use claim::Claim;
+pub use error::Error;
+pub use fingerprint::{Fingerprint, Fingerprinter, as_set};
+pub use idempotency::Idempotency;
+pub use key::{Key, KeyError, MAX_ID_LEN, MAX_NAME_LEN, MAX_SCOPE_LEN};
+pub use layer::{IdempotencyLayer, IdempotencyService, RecoverRequest};
+pub use machine::{MachineError, Move, StateMachine};
+pub use memory::MemoryStore;
+pub use operator::{Inspection, Status};
+#[cfg(feature = "postgres")]
+pub use postgres::{InTransaction, PostgresStore, TransactionClaim};
+pub use recovery::{Doubt, NoRecovery, Recover, Recovery};
+#[cfg(feature = "redis")]
+pub use redis::{RedisConnectError, RedisStore};
+pub use store::{Store, StoreError};

@@ -1,0 +1,214 @@
+//! Owning a record: claiming it, keeping its lease, and leaving it in the right state however the
+//! caller ends.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use staunch_core::Classifier;
+use staunch_core::events::What;
+use staunch_core::lease::{self, Renewal};
+use tokio::time::Instant;
+
+use crate::codec::Codec;
+use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, Token};
+use crate::{Claim, Error, Fingerprint, Idempotency, Outcome, StoreError, background};
+
+/// Ends the lease, which puts the record in doubt.
+const ABANDON: Action = Action::Renew { lease: Duration::ZERO };
+
+/// One caller's bid for a record, and then its hold on it.
+///
+/// Invariant: at every await, `owed` is the step that would make the record tell the truth if
+/// this were dropped there. `Drop` sends it.
+pub(crate) struct Ownership {
+    pub(crate) idempotency: Idempotency,
+    pub(crate) id: RecordId,
+    token: Token,
+    fingerprint: Fingerprint,
+    window: Duration,
+    asked_at: Instant,
+    owed: Option<Action>,
+}
+
+impl Ownership {
+    pub(crate) fn new(idempotency: Idempotency, id: RecordId, fingerprint: Fingerprint) -> Self {
+        let (token, window) = (Token::random(), idempotency.0.settings.window);
+        Self { idempotency, id, token, fingerprint, window, asked_at: Instant::now(), owed: None }
+    }
+
+    /// A bid for the right to recover this record. With no window, it vanishes when its lease ends.
+    pub(crate) fn of_recovery(&self) -> Self {
+        let mut lock = Self::new(self.idempotency.clone(), self.id.recovery(), self.fingerprint);
+        lock.window = Duration::ZERO;
+        lock
+    }
+
+    pub(crate) fn step(&self, action: Action) -> Step {
+        Step { owner: self.token, fingerprint: self.fingerprint, window: self.window, action }
+    }
+
+    pub(crate) async fn read(&self) -> Result<Option<Record>, StoreError> {
+        match self.idempotency.apply(&self.id, &self.step(Action::Read)).await? {
+            Reply::Refused(record) => Ok(record),
+            Reply::Applied => Err(StoreError::Unreadable),
+        }
+    }
+
+    /// Becomes the owner, or returns the record that is in the way.
+    pub(crate) async fn claim(&mut self) -> Result<Option<Record>, StoreError> {
+        let lease = self.idempotency.0.settings.lease;
+        match self.bid(Action::Claim { lease }, Action::Release).await? {
+            Reply::Applied => Ok(None),
+            Reply::Refused(record) => record.ok_or(StoreError::Unreadable).map(Some),
+        }
+    }
+
+    /// Replaces the owner `from`, if its record has been in doubt for `settled`.
+    pub(crate) async fn take_over(
+        &mut self,
+        from: Token,
+        settled: Duration,
+    ) -> Result<bool, StoreError> {
+        let lease = self.idempotency.0.settings.lease;
+        Ok(self.bid(Action::TakeOver { from, settled, lease }, ABANDON).await? == Reply::Applied)
+    }
+
+    async fn bid(&mut self, action: Action, undo: Action) -> Result<Reply, StoreError> {
+        self.owed = Some(undo);
+        self.asked_at = Instant::now();
+        let reply = self.idempotency.apply(&self.id, &self.step(action)).await;
+        if !reply
+            .as_ref()
+            .map_or_else(StoreError::may_have_applied, |reply| *reply == Reply::Applied)
+        {
+            self.owed = None;
+        }
+        reply
+    }
+
+    /// Runs the work and leaves the record as its result demands.
+    pub(crate) async fn run<T, E, F: Future<Output = Result<T, E>>>(
+        mut self,
+        work: impl FnOnce(Claim) -> F,
+        judge: impl Classifier<T, E>,
+        all_or_nothing: bool,
+        codec: impl Codec<T>,
+    ) -> Result<Outcome<T>, Error<E>> {
+        let claim = Claim::new(self.id.clone());
+        self.owed = Some(ABANDON);
+        let result = self.renewing(&claim, || work(claim.clone())).await;
+
+        let failure = judge.classify(&result);
+        let result = match result {
+            Ok(value) if failure.is_none() => {
+                let payload = self.idempotency.encode(&codec, &value);
+                let recorded = self.complete(payload).await;
+                return Ok(Outcome { value, replayed: false, recorded });
+            }
+            failed => failed,
+        };
+        let harmless = all_or_nothing && !failure.is_some_and(|why| why.may_have_taken_effect);
+        let in_doubt = !harmless && !claim.says_nothing_happened();
+        if in_doubt {
+            self.idempotency.emit(What::InDoubt);
+        }
+        // A step that fails here goes on in the background.
+        let _ = self.finish(if in_doubt { ABANDON } else { Action::Release }).await;
+        match result {
+            Ok(value) => Ok(Outcome { value, replayed: false, recorded: false }),
+            Err(error) => Err(Error::Failed { error, in_doubt }),
+        }
+    }
+
+    /// Keeps the lease while `work` runs.
+    pub(crate) async fn renewing<F: Future>(
+        &self,
+        claim: &Claim,
+        work: impl FnOnce() -> F,
+    ) -> F::Output {
+        // The claim's reply may have been slow, or this process paused since.
+        if self.asked_at.elapsed() >= lease::safe_for(self.idempotency.0.settings.lease) {
+            self.lose(claim);
+        }
+        // Boxed on first use, as quick work never needs it.
+        let keep = async { Box::pin(self.keep_lease(claim)).await };
+        tokio::select! {
+            biased;
+            output = work() => output,
+            never = keep => match never {},
+        }
+    }
+
+    async fn keep_lease(&self, claim: &Claim) -> Infallible {
+        let lease = self.idempotency.0.settings.lease;
+        let (step, refused) = (self.step(Action::Renew { lease }), AtomicBool::new(false));
+        let renew = || async {
+            match self.idempotency.apply(&self.id, &step).await {
+                Ok(Reply::Applied) => Renewal::Renewed,
+                Ok(Reply::Refused(_)) => {
+                    refused.store(true, Relaxed);
+                    Renewal::Refused
+                }
+                Err(_) => Renewal::Failed,
+            }
+        };
+        // A lease that only ran out can be revived, which keeps live work from being recovered.
+        let mut asked_at = self.asked_at;
+        while !refused.load(Relaxed) {
+            lease::keep(lease, asked_at, renew).await;
+            self.lose(claim);
+            let now = Instant::now();
+            asked_at = now.checked_sub(lease / 3).unwrap_or(now);
+        }
+        std::future::pending().await
+    }
+
+    fn lose(&self, claim: &Claim) {
+        if claim.lose() {
+            self.idempotency.emit(What::LeaseLost);
+        }
+    }
+
+    /// Says whether the store is known to hold this payload.
+    pub(crate) async fn complete(&mut self, payload: Payload) -> bool {
+        let is_value = matches!(payload, Payload::Value(_));
+        match self.finish(Action::Complete(payload.clone())).await {
+            Ok(Reply::Applied) => is_value,
+            // Someone recovered this very result meanwhile.
+            Ok(Reply::Refused(Some(record))) if record.state == State::Done(payload) => is_value,
+            Ok(Reply::Refused(_)) => {
+                self.idempotency.emit(What::LeaseLost);
+                false
+            }
+            Err(_) => false,
+        }
+    }
+
+    /// The last step. It stays owed until the store has answered.
+    pub(crate) async fn finish(&mut self, action: Action) -> Result<Reply, StoreError> {
+        self.owed = Some(action.clone());
+        let reply = self.idempotency.apply(&self.id, &self.step(action)).await?;
+        self.owed = None;
+        self.idempotency.0.rooms.wake(&self.id);
+        Ok(reply)
+    }
+
+    /// Gives the record back without running the work: free if it was free, else in doubt.
+    pub(crate) async fn undo(mut self) {
+        if let Some(action) = self.owed.clone() {
+            let _ = self.finish(action).await;
+        }
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        if let Some(action) = self.owed.take() {
+            if matches!(action, Action::Renew { .. }) {
+                self.idempotency.emit(What::InDoubt);
+            }
+            background::send(&self.idempotency, &self.id, self.step(action));
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The store on Postgres.
+
+mod transaction;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::postgres::PgRow;
+use sqlx::{PgConnection, PgPool, Row};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::Fingerprint;
+use crate::store::{
+    Action, Page, Payload, Record, RecordId, Reply, State, Step, Store, StoreError, Token,
+    async_trait,
+};
+pub use transaction::{InTransaction, TransactionClaim};
+
+const PURGE_EVERY: Duration = Duration::from_secs(60);
+/// Few enough rows that one purge holds its locks for milliseconds.
+const PURGE_BATCH: u32 = 5000;
+/// Each lost race means that someone else's write went through, so a second try nearly always
+/// settles it.
+const TRIES: usize = 16;
+/// The key of the advisory lock that lets one process at a time migrate.
+const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"staunch1");
+
+/// Keeps records in the table `staunch_idempotency`. Clones share the pool.
+///
+/// While a clone lives, a task deletes expired rows once a minute. To write a record in the same
+/// transaction as its effect, see [`Idempotency::claim_in`](crate::Idempotency::claim_in).
+#[derive(Clone, Debug)]
+pub struct PostgresStore {
+    pool: PgPool,
+    _purger: Arc<AbortOnDropHandle<()>>,
+}
+
+impl PostgresStore {
+    /// The SQL that creates the table, for your own migration tool.
+    pub const MIGRATION: &str = include_str!("migration.sql");
+
+    /// [`new`](Self::new) on a pool with sqlx's default settings.
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self, StoreError> {
+        Self::new(PgPool::connect(url.as_ref()).await?).await
+    }
+
+    /// Runs [`MIGRATION`](Self::MIGRATION) if the table is missing. If it is there, the role needs
+    /// only to read and write it.
+    pub async fn new(pool: PgPool) -> Result<Self, StoreError> {
+        let missing = sqlx::query_scalar("SELECT to_regclass('staunch_idempotency') IS NULL");
+        if missing.fetch_one(&pool).await? {
+            let mut tx = pool.begin().await?;
+            // Two `CREATE TABLE IF NOT EXISTS` at once can still collide.
+            sqlx::query("SELECT pg_advisory_xact_lock($1)")
+                .bind(MIGRATION_LOCK)
+                .execute(&mut *tx)
+                .await?;
+            sqlx::Executor::execute(&mut *tx, Self::MIGRATION).await?;
+            tx.commit().await?;
+        }
+        let purger = tokio::spawn(purge_forever(pool.clone()));
+        Ok(Self { pool, _purger: Arc::new(AbortOnDropHandle::new(purger)) })
+    }
+
+    /// Deletes every expired row now, in short batches, and says how many there were.
+    pub async fn purge_expired(&self) -> Result<u64, StoreError> {
+        purge(&self.pool).await
+    }
+}
+
+async fn purge(pool: &PgPool) -> Result<u64, StoreError> {
+    let mut total = 0;
+    loop {
+        let batch = sqlx::query(include_str!("purge.sql")).bind(i64::from(PURGE_BATCH));
+        let deleted = batch.execute(pool).await?.rows_affected();
+        total += deleted;
+        if deleted < PURGE_BATCH.into() {
+            return Ok(total);
+        }
+    }
+}
+
+async fn purge_forever(pool: PgPool) {
+    while !pool.is_closed() {
+        if let Err(error) = purge(&pool).await {
+            tracing::warn!(%error, "could not purge expired idempotency records");
+        }
+        tokio::time::sleep(PURGE_EVERY).await;
+    }
+}
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        Self::backend(error)
+    }
+}
+
+fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
+    match row.try_get::<Option<i16>, _>("format")? {
+        None => return Ok(None),
+        Some(1) => {}
+        Some(_) => return Err(StoreError::Unreadable),
+    }
+    let state = match row.try_get("state")? {
+        "pending" => Duration::try_from_secs_f64(row.try_get("age")?)
+            .map_or(State::Running, |age| State::InDoubt { age }),
+        "done" => State::Done(Payload::Value(row.try_get::<Vec<u8>, _>("payload")?.into())),
+        "unstorable" => State::Done(Payload::Unstorable(
+            String::from_utf8_lossy(row.try_get("payload")?).into(),
+        )),
+        _ => return Err(StoreError::Unreadable),
+    };
+    let fingerprint = Fingerprint::from_digest(row.try_get("fingerprint")?);
+    Ok(Some(Record { owner: Token(row.try_get("owner")?), fingerprint, state }))
+}
+
+async fn read(connection: &mut PgConnection, id: &RecordId) -> Result<Reply, StoreError> {
+    let query = sqlx::query(include_str!("read.sql")).bind(id.as_str());
+    let row = query.fetch_optional(connection).await?;
+    Ok(Reply::Refused(row.as_ref().map_or(Ok(None), record)?))
+}
+
+/// Does a step on the store's connection or on the user's.
+async fn apply(
+    connection: &mut PgConnection,
+    id: &RecordId,
+    step: &Step,
+) -> Result<Reply, StoreError> {
+    let pending = ("pending", &[][..]);
+    let ((state, payload), lease, if_absent, replaces) = match &step.action {
+        Action::Read => return read(connection, id).await,
+        Action::Release => {
+            let release =
+                sqlx::query(include_str!("release.sql")).bind(id.as_str()).bind(step.owner.0);
+            return match release.execute(&mut *connection).await?.rows_affected() {
+                0 => read(connection, id).await,
+                _ => Ok(Reply::Applied),
+            };
+        }
+        Action::Claim { lease } => (pending, *lease, true, None),
+        Action::Renew { lease } => (pending, *lease, false, None),
+        Action::TakeOver { from, settled, lease } => {
+            (pending, *lease, false, Some((from, settled)))
+        }
+        Action::Complete(payload) => {
+            let state = if matches!(payload, Payload::Value(_)) { "done" } else { "unstorable" };
+            ((state, payload.as_bytes()), Duration::ZERO, true, None)
+        }
+    };
+    for _ in 0..TRIES {
+        let row = sqlx::query(include_str!("write.sql"))
+            .bind(id.as_str())
+            .bind(step.owner.0)
+            .bind(step.fingerprint.digest())
+            .bind(state)
+            .bind(payload)
+            .bind(lease.as_secs_f64())
+            .bind(step.window.as_secs_f64())
+            .bind(if_absent)
+            .bind(replaces.map(|(from, _)| from.0))
+            .bind(replaces.map(|(_, settled)| settled.as_secs_f64()))
+            .fetch_one(&mut *connection)
+            .await?;
+        if row.try_get("written")? {
+            return Ok(Reply::Applied);
+        }
+        if !row.try_get("allowed")? {
+            let record = record(&row)?;
+            let mine = record.as_ref().is_some_and(|record| record.owner == step.owner);
+            let repeat = mine && matches!(step.action, Action::Complete(_));
+            return Ok(if repeat { Reply::Applied } else { Reply::Refused(record) });
+        }
+    }
+    Err(StoreError::backend("the record changed under each of many tries to write it"))
+}
+
+/// What a lost race looks like where the default isolation is stricter than READ COMMITTED.
+fn is_serialization_failure(error: &StoreError) -> bool {
+    let StoreError::Backend(error) = error else { return false };
+    let database = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+    database.and_then(|error| error.code()).is_some_and(|code| code == "40001")
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
+        let mut connection =
+            self.pool.acquire().await.map_err(|error| StoreError::NotSent(Arc::new(error)))?;
+        for _ in 1..TRIES {
+            match apply(&mut connection, id, step).await {
+                Err(error) if is_serialization_failure(&error) => {}
+                reply => return reply,
+            }
+        }
+        apply(&mut connection, id, step).await
+    }
+
+    async fn in_doubt(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<(RecordId, Record)>, StoreError> {
+        let query =
+            sqlx::query(include_str!("in_doubt.sql")).bind(prefix).bind(cursor.unwrap_or(""));
+        let rows =
+            query.bind(i64::try_from(limit).unwrap_or(i64::MAX)).fetch_all(&self.pool).await?;
+        let item = |row: &PgRow| {
+            Ok((row.try_get::<&str, _>("id")?.into(), record(row)?.ok_or(StoreError::Unreadable)?))
+        };
+        Ok(Page::in_order(rows.iter().map(item).collect::<Result<_, StoreError>>()?, limit))
+    }
+}

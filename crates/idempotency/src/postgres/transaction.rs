@@ -1,0 +1,104 @@
+//! A record written in the user's own transaction, which makes the effect happen exactly once.
+
+use std::marker::PhantomData;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::PgConnection;
+use staunch_core::Deadline;
+
+use crate::codec::Serde;
+use crate::store::{Action, RecordId, Reply, State, Step, Token};
+use crate::{Error, Idempotency, Key, StoreError};
+
+/// What [`Idempotency::claim_in`] found.
+#[derive(Debug)]
+#[must_use]
+pub enum InTransaction<T> {
+    /// This transaction owns the key: do the work in it, complete the claim, and commit.
+    First(TransactionClaim<T>),
+    /// An earlier transaction committed this result.
+    Replayed(T),
+}
+
+/// The claim of a transaction that has yet to store its result.
+#[derive(Debug)]
+#[must_use = "a transaction that commits without `complete` leaves its record in doubt"]
+pub struct TransactionClaim<T> {
+    idempotency: Idempotency,
+    id: RecordId,
+    claim: Step,
+    result: PhantomData<fn(&T)>,
+}
+
+impl Idempotency {
+    /// Claims a key inside your own transaction, so that the record and the effect commit or roll
+    /// back together. The record goes to the [`PostgresStore`](crate::PostgresStore) table of the
+    /// transaction's database, so give this `Idempotency` a store on that database.
+    ///
+    /// A duplicate waits on the first transaction's row, for at most
+    /// [`max_wait`](Self::max_wait) or the store's timeout if that is longer. After any error,
+    /// roll back.
+    ///
+    /// ```no_run
+    /// # use staunch_idempotency::{Idempotency, InTransaction, Key};
+    /// # async fn pay(pool: sqlx::PgPool, payouts: Idempotency, key: Key) -> Result<i64, Box<dyn std::error::Error>> {
+    /// let mut tx = pool.begin().await?;
+    /// let balance = match payouts.claim_in(&mut tx, &key).await? {
+    ///     InTransaction::Replayed(balance) => balance,
+    ///     InTransaction::First(claim) => {
+    ///         let debit = "UPDATE account SET cents = cents - 250 WHERE id = 9 RETURNING cents";
+    ///         let balance: i64 = sqlx::query_scalar(debit).fetch_one(&mut *tx).await?;
+    ///         claim.complete(&mut tx, balance).await?
+    ///     }
+    /// };
+    /// tx.commit().await?;
+    /// # Ok(balance) }
+    /// ```
+    pub async fn claim_in<T: Serialize + DeserializeOwned>(
+        &self,
+        transaction: &mut PgConnection,
+        key: &Key,
+    ) -> Result<InTransaction<T>, Error> {
+        let (id, settings) = (self.record_id(key)?, &self.0.settings);
+        let claim = Step {
+            owner: Token::random(),
+            fingerprint: key.fingerprint(),
+            window: settings.window,
+            action: Action::Claim { lease: settings.lease },
+        };
+        let limit = settings.max_wait.max(settings.store_timeout);
+        let reply = tokio::time::timeout(limit, super::apply(transaction, &id, &claim));
+        let reply = Deadline::never().run(reply).await.map_err(Error::Stopped)?;
+        let record = match reply.map_err(|_| Error::InProgress)?? {
+            Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
+            Reply::Applied => {
+                let idempotency = self.clone();
+                return Ok(InTransaction::First(TransactionClaim {
+                    idempotency,
+                    id,
+                    claim,
+                    result: PhantomData,
+                }));
+            }
+        };
+        match record.state {
+            _ if record.fingerprint != key.fingerprint() => Err(Error::Mismatch),
+            State::Running => Err(Error::InProgress),
+            State::InDoubt { .. } => Err(Error::InDoubt),
+            State::Done(payload) => self.replay(&Serde, payload).map(InTransaction::Replayed),
+        }
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
+    /// Writes the result in the transaction that made the claim, and hands it back.
+    pub async fn complete(self, transaction: &mut PgConnection, value: T) -> Result<T, Error> {
+        let action = Action::Complete(self.idempotency.encode(&Serde, &value));
+        match super::apply(transaction, &self.id, &Step { action, ..self.claim }).await? {
+            Reply::Applied => Ok(value),
+            // The claim was rolled back or never in a transaction, and someone else has the key.
+            Reply::Refused(_) => Err(Error::InProgress),
+        }
+    }
+}

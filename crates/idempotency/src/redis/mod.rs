@@ -1,0 +1,235 @@
+//! The store on Redis or Valkey.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use staunch_redis::driver::Value;
+use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
+
+use crate::Fingerprint;
+use crate::machine::{MachineStore, Move, REMEMBERED_MOVES, Shift};
+use crate::store::{
+    Action, Page, Payload, Record, RecordId, Reply, State, Step, Store, StoreError, Token,
+    async_trait,
+};
+
+/// When memory is full, new keys are refused, and work that has begun is still recorded.
+static CLAIM: Script = Script::new(1, include_str!("record.lua"));
+static FINISH: Script = Script::new(1, include_str!("record.lua")).even_when_full();
+static SHIFT: Script = Script::new(1, include_str!("position.lua"));
+
+const RECORDS: &str = "staunch:idem:";
+const POSITIONS: &str = "staunch:state:";
+
+const FORMAT: u8 = 1;
+const PENDING: u8 = b'p';
+const VALUE: u8 = b'v';
+const UNSTORABLE: u8 = b'u';
+
+/// Keys that one SCAN looks at, and how many SCANs one page may take.
+const SCAN_COUNT: usize = 1000;
+const SCANS_PER_PAGE: usize = 20;
+
+/// Keeps records, and the states of state machines, in Redis 7 or Valkey. Clones share the
+/// connection, and steps that wait at the same moment share a script call.
+#[derive(Clone, Debug)]
+pub struct RedisStore {
+    redis: Redis,
+    replicas: usize,
+}
+
+/// Why a [`RedisStore`] cannot be made.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RedisConnectError {
+    /// The URL is wrong, or the server cannot be reached.
+    #[error(transparent)]
+    Redis(#[from] staunch_redis::Error),
+    /// The server would forget records, and the work would then run again.
+    #[error(
+        "{0}. A forgotten record lets its work run again. To accept that, use \
+         `RedisStore::allow_forgetful(Redis::connect(url).await?)`"
+    )]
+    Forgetful(Forgetful),
+}
+
+impl RedisStore {
+    /// Connects to one server, a Cluster or Sentinels, by a URL that [`Redis::connect`] takes. It
+    /// refuses a server that evicts keys, or has neither an append-only file nor a replica.
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self, RedisConnectError> {
+        Self::new(Redis::connect(url).await?).await
+    }
+
+    /// Like [`connect`](Self::connect), on a handle that you share or that wraps your own
+    /// connection.
+    pub async fn new(redis: Redis) -> Result<Self, RedisConnectError> {
+        match redis.why_forgetful().await? {
+            Some(reason) => Err(RedisConnectError::Forgetful(reason)),
+            None => Ok(Self::allow_forgetful(redis)),
+        }
+    }
+
+    /// Takes any server. Work runs again if the server loses its record.
+    pub fn allow_forgetful(redis: Redis) -> Self {
+        Self { redis, replicas: 0 }
+    }
+
+    /// Counts a claim, a result or a move as written only once this many replicas have it, so
+    /// that a failover to one of them does not lose it.
+    #[must_use]
+    pub fn wait_for_replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// Reads a record without fetching the result of a done one.
+    async fn if_in_doubt(&self, key: &str) -> Result<Option<(RecordId, Record)>, StoreError> {
+        let call = self.redis.step(&CLAIM).arg(key).arg("l").arg("").arg("");
+        Ok(match reply(call.run().await?) {
+            Some(Reply::Refused(Some(record @ Record { state: State::InDoubt { .. }, .. }))) => {
+                key.strip_prefix(RECORDS).map(|id| (id.into(), record))
+            }
+            _ => None,
+        })
+    }
+}
+
+impl From<staunch_redis::Error> for StoreError {
+    fn from(error: staunch_redis::Error) -> Self {
+        match error.kind() {
+            ErrorKind::OutOfMemory => Self::Full,
+            ErrorKind::Timeout => Self::TimedOut,
+            _ if error.may_have_applied() => Self::backend(error),
+            _ => Self::NotSent(Arc::new(error)),
+        }
+    }
+}
+
+fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}
+
+/// The layout is described at the head of record.lua.
+fn encode(step: &Step) -> Vec<u8> {
+    let mut window = itoa::Buffer::new();
+    let (state, tail) = match &step.action {
+        Action::Complete(Payload::Value(bytes)) => (VALUE, &bytes[..]),
+        Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
+        _ => (PENDING, window.format(millis(step.window)).as_bytes()),
+    };
+    [&[FORMAT, state][..], &step.owner.0, step.fingerprint.digest(), tail].concat()
+}
+
+fn decode(stored: Vec<u8>, ttl: Option<i64>) -> Option<Record> {
+    let stored = Bytes::from(stored);
+    let (&[FORMAT, state], rest) = stored.split_first_chunk()? else { return None };
+    let (owner, rest) = rest.split_first_chunk()?;
+    let (fingerprint, tail) = rest.split_first_chunk()?;
+    let state = match state {
+        VALUE => State::Done(Payload::Value(stored.slice_ref(tail))),
+        UNSTORABLE => State::Done(Payload::Unstorable(String::from_utf8_lossy(tail).into())),
+        PENDING => {
+            let window: i64 = str::from_utf8(tail).ok()?.parse().ok()?;
+            let age = u64::try_from(window.checked_sub(ttl?)?).map(Duration::from_millis);
+            age.map_or(State::Running, |age| State::InDoubt { age })
+        }
+        _ => return None,
+    };
+    Some(Record {
+        owner: Token(*owner),
+        fingerprint: Fingerprint::from_digest(*fingerprint),
+        state,
+    })
+}
+
+fn reply(value: Value) -> Option<Reply> {
+    let record = match value {
+        Value::Int(1) => return Some(Reply::Applied),
+        Value::Nil => None,
+        Value::BulkString(done) => Some(decode(done, None)?),
+        Value::Array(pair) => match <[Value; 2]>::try_from(pair).ok()? {
+            [Value::BulkString(pending), Value::Int(ttl)] => Some(decode(pending, Some(ttl))?),
+            _ => return None,
+        },
+        _ => return None,
+    };
+    Some(Reply::Refused(record))
+}
+
+#[async_trait]
+impl Store for RedisStore {
+    async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
+        let take_over;
+        let (script, action, lease, replicas): (_, &[u8], _, _) = match step.action {
+            Action::Claim { lease } => (&CLAIM, b"c", lease, self.replicas),
+            Action::Complete(_) => (&FINISH, b"d", Duration::ZERO, self.replicas),
+            Action::TakeOver { from, settled, lease } => {
+                take_over = [b"t", &from.0[..], millis(settled).to_string().as_bytes()].concat();
+                (&FINISH, &take_over, lease, self.replicas)
+            }
+            // A lost renewal would let the new primary hand live work to someone else.
+            Action::Renew { lease } => (&FINISH, b"r", lease, self.replicas),
+            // A lost release leaves the record in doubt, which repeats nothing.
+            Action::Release => (&FINISH, b"x", Duration::ZERO, 0),
+            Action::Read => (&CLAIM, b"g", Duration::ZERO, 0),
+        };
+        let call = self.redis.step(script).wait_for_replicas(replicas);
+        let call = call.arg([RECORDS, id.as_str()].concat()).arg(action).arg(encode(step));
+        let ttl = millis(lease).saturating_add(millis(step.window)).max(1);
+        reply(call.arg(ttl).run().await?).ok_or(StoreError::Unreadable)
+    }
+
+    async fn in_doubt(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<(RecordId, Record)>, StoreError> {
+        // An index of pending records would cost every call two more writes, in another slot.
+        let prefix = [RECORDS, prefix].concat();
+        let mut page = Page { items: Vec::new(), next: cursor.map(str::to_owned) };
+        for _ in 0..SCANS_PER_PAGE {
+            let count = limit.clamp(100, SCAN_COUNT);
+            let found = self.redis.scan(&prefix, page.next.as_deref(), count).await?;
+            let records = try_join_all(found.keys.iter().map(|key| self.if_in_doubt(key))).await?;
+            page.items.extend(records.into_iter().flatten());
+            page.next = found.next;
+            if page.next.is_none() || page.items.len() >= limit {
+                break;
+            }
+        }
+        Ok(page)
+    }
+}
+
+#[async_trait]
+impl MachineStore for RedisStore {
+    async fn shift(&self, key: &str, shift: &Shift<'_>) -> Result<Move, StoreError> {
+        let ttl = shift.ttl.map(|ttl| millis(ttl).to_string()).unwrap_or_default();
+        let call = self.redis.step(&SHIFT).wait_for_replicas(self.replicas);
+        let call =
+            call.arg([POSITIONS, key].concat()).arg(shift.to).arg(&shift.mover.0[..]).arg(ttl);
+        let call = call.arg((REMEMBERED_MOVES - 1) * size_of::<Token>()).arg(shift.from);
+        match call.run().await? {
+            Value::Int(1) => Ok(Move::Applied),
+            Value::Nil => Ok(Move::Refused { current: None }),
+            Value::BulkString(state) if state == shift.to.as_bytes() => Ok(Move::AlreadyApplied),
+            Value::BulkString(state) => {
+                let state = String::from_utf8(state).map_err(|_| StoreError::Unreadable)?;
+                Ok(Move::Refused { current: Some(state) })
+            }
+            _ => Err(StoreError::Unreadable),
+        }
+    }
+
+    async fn state(&self, key: &str) -> Result<Option<String>, StoreError> {
+        let get = staunch_redis::driver::Cmd::get([POSITIONS, key].concat());
+        let state = |stored: Vec<u8>| {
+            let (&[FORMAT, length], rest) = stored.split_first_chunk()? else { return None };
+            String::from_utf8(rest.get(..length.into())?.to_vec()).ok()
+        };
+        let stored: Option<Vec<u8>> = self.redis.command(&get).await?;
+        stored.map(|stored| state(stored).ok_or(StoreError::Unreadable)).transpose()
+    }
+}
