@@ -1,0 +1,12 @@
+//! Idempotency on every store, across processes and under faults.
+
+mod cases;
+mod chaos;
+mod detached;
+mod doubt;
+mod machine;
+mod memory;
+mod postgres;
+mod redis;
+mod support;
+mod waiting;
