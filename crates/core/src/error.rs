@@ -56,6 +56,13 @@ impl<E> Error<E> {
         Self::Stopped { reason, last: None, failure: reason.failure(), cause }
     }
 
+    /// Wraps the error, if any, of a call that ran once, with what its classifier found.
+    #[doc(hidden)]
+    #[inline]
+    pub fn lift<T>(result: Result<T, E>, failure: Option<Failure>) -> Result<T, Self> {
+        result.map_err(|error| Self::failed(error, failure.unwrap_or(Class::Permanent.into())))
+    }
+
     /// Whether any attempt of the call may have had its effect.
     pub fn may_have_taken_effect(&self) -> bool {
         self.failure().may_have_taken_effect

@@ -20,6 +20,9 @@ mod setting;
 mod stop;
 pub mod stripe;
 pub mod tally;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod verdict;
 pub mod wait;
 
 pub use class::{Class, Classify, Failure, Kind};
@@ -31,3 +34,5 @@ pub use lift::{Lift, LiftFuture, LiftLayer};
 pub use setting::SettingError;
 pub use stop::{KeyRefusal, Stop};
 pub use tokio_util::sync::CancellationToken;
+#[doc(hidden)]
+pub use verdict::Verdict;

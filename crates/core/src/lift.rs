@@ -78,7 +78,7 @@ impl<T, E, F: Future<Output = Result<T, E>>, C: Classifier<T, E>> Future for Lif
         let this = self.project();
         this.inner.poll(cx).map(|result| {
             let failure = this.classifier.classify(&result);
-            result.map_err(|error| Error::failed(error, failure.unwrap_or(Class::Permanent.into())))
+            Error::lift(result, failure)
         })
     }
 }

@@ -97,3 +97,10 @@ impl<T> Deref for Loan<T> {
         &self.0.0
     }
 }
+
+impl<T> AsRef<T> for Loan<T> {
+    #[inline]
+    fn as_ref(&self) -> &T {
+        self
+    }
+}

@@ -88,3 +88,27 @@ impl Collector {
         (count, at)
     }
 }
+
+/// The lock that a tally's owner keeps its [`Collector`] behind. Model checks swap it for loom's.
+#[derive(Debug)]
+pub struct Mutex<T>(
+    #[cfg(not(staunch_loom))] parking_lot::Mutex<T>,
+    #[cfg(staunch_loom)] loom::sync::Mutex<T>,
+);
+
+impl<T> Mutex<T> {
+    /// An unlocked lock.
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    /// Runs `step` under the lock.
+    #[inline]
+    pub fn with<R>(&self, step: impl FnOnce(&mut T) -> R) -> R {
+        let guard = self.0.lock();
+        #[cfg(staunch_loom)]
+        let guard = guard.unwrap();
+        let mut guard = guard;
+        step(&mut guard)
+    }
+}

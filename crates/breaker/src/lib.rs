@@ -1,0 +1,27 @@
+//! A circuit breaker: it stops calls to a service that is down, and probes for its return.
+//!
+//! [`Breaker`] holds the settings, and builds a [`Circuit`], which is the running breaker.
+//!
+//! ```
+//! # use {staunch_breaker::{Breaker, State}, std::io};
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+//! let inventory = Breaker::new().build("inventory")?;
+//! let stock = inventory.call(|| async { Ok::<_, io::Error>(3) }).await?;
+//! assert_eq!((stock, inventory.state()), (3, State::Closed));
+//! # Ok(()) }
+//! ```
+
+mod call;
+mod circuit;
+mod layer;
+mod machine;
+mod settings;
+mod window;
+
+pub use call::{Call, Permit};
+pub use circuit::Circuit;
+#[doc(hidden)]
+pub use circuit::Ticket;
+pub use layer::{BreakerFuture, BreakerLayer, BreakerService};
+pub use settings::Breaker;
+pub use staunch_core::{Class, Classify, Error, Stop, events::State};

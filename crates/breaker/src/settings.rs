@@ -1,0 +1,215 @@
+//! The breaker's settings.
+
+use std::{fmt, time::Duration};
+
+use staunch_core::{
+    Keyed, SettingError,
+    events::{Emitter, Event, Listeners},
+};
+
+use crate::Circuit;
+
+/// The settings of a circuit breaker.
+///
+/// By default it opens when half the calls of the last 10 s failed (of at least 20), or 20 in a
+/// row did, and in either case the failures span at least 1 s. It stays open 5 s, then lets one
+/// probe through. Each failed probe doubles the wait, up to 60 s.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Breaker {
+    pub(crate) failure_rate: f64,
+    pub(crate) window: Span,
+    pub(crate) min_calls: u32,
+    pub(crate) consecutive_failures: u32,
+    pub(crate) min_span: Duration,
+    pub(crate) slow_calls: Option<(Duration, f64)>,
+    pub(crate) open_for: Duration,
+    max_open_for: Option<Duration>,
+    pub(crate) probes: u32,
+    pub(crate) observe_only: bool,
+    listeners: Listeners,
+}
+
+/// Which calls the rates are taken over.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Span {
+    Time(Duration),
+    Count(u32),
+}
+
+impl Default for Breaker {
+    fn default() -> Self {
+        Self {
+            failure_rate: 0.5,
+            window: Span::Time(Duration::from_secs(10)),
+            min_calls: 20,
+            consecutive_failures: 20,
+            // A failover or a restart is often over in less, and retries carry calls across it.
+            min_span: Duration::from_secs(1),
+            slow_calls: None,
+            open_for: Duration::from_secs(5),
+            max_open_for: None,
+            probes: 1,
+            observe_only: false,
+            listeners: Listeners::default(),
+        }
+    }
+}
+
+impl Breaker {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The share of failed calls in the window that opens it. The default is 0.5.
+    pub fn failure_rate(self, failure_rate: f64) -> Self {
+        Self { failure_rate, ..self }
+    }
+
+    /// Takes rates over the calls of this long. The default is 10 s.
+    pub fn window(self, length: Duration) -> Self {
+        Self { window: Span::Time(length), ..self }
+    }
+
+    /// Takes rates over this many of the latest calls, however old they are.
+    pub fn count_window(self, calls: u32) -> Self {
+        Self { window: Span::Count(calls), ..self }
+    }
+
+    /// The fewest calls in the window for a rate to count. The default is 20. A smaller count
+    /// window needs only to be full.
+    pub fn min_calls(self, min_calls: u32) -> Self {
+        Self { min_calls, ..self }
+    }
+
+    /// The failures in a row that open it, whatever the rate. The default is 20.
+    pub fn consecutive_failures(self, consecutive_failures: u32) -> Self {
+        Self { consecutive_failures, ..self }
+    }
+
+    /// How long failures must go on before either rule opens it. The default is 1 s.
+    pub fn min_span(self, min_span: Duration) -> Self {
+        Self { min_span, ..self }
+    }
+
+    /// Also opens it when a share `rate` of the window's calls took longer than `slower_than`.
+    pub fn slow_calls(self, slower_than: Duration, rate: f64) -> Self {
+        Self { slow_calls: Some((slower_than, rate)), ..self }
+    }
+
+    /// How long it first stays open. The default is 5 s.
+    pub fn open_for(self, open_for: Duration) -> Self {
+        Self { open_for, ..self }
+    }
+
+    /// The longest it stays open after failed probes. The default is 60 s, or `open_for` if longer.
+    pub fn max_open_for(self, longest: Duration) -> Self {
+        Self { max_open_for: Some(longest), ..self }
+    }
+
+    /// How many probes may run at once, all of which must succeed to close it. The default is 1.
+    pub fn probes(self, probes: u32) -> Self {
+        Self { probes, ..self }
+    }
+
+    /// Changes state and reports it, but refuses no call unless forced open.
+    pub fn observe_only(self) -> Self {
+        Self { observe_only: true, ..self }
+    }
+
+    /// Sends `listener` the breaker's events.
+    pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.listeners.add(listener);
+        self
+    }
+
+    /// Starts a breaker. `name` is for events.
+    ///
+    /// # Errors
+    /// A setting makes no sense.
+    pub fn build(self, name: &str) -> Result<Circuit, SettingError> {
+        self.check().map_err(|error| error.of(name))?;
+        Ok(Circuit::new(Emitter::with(name, self.listeners.clone()), Some(self)))
+    }
+
+    /// Starts a breaker for each key, and keeps up to `capacity` of them.
+    ///
+    /// # Errors
+    /// A setting makes no sense.
+    pub fn build_by_key<K: std::hash::Hash + Eq>(
+        self,
+        name: &str,
+        capacity: usize,
+    ) -> Result<Keyed<K, Circuit>, SettingError> {
+        self.check().map_err(|error| error.of(name))?;
+        let events = Emitter::with(name, self.listeners.clone());
+        Ok(Keyed::new(capacity, move || Circuit::new(events.clone(), Some(self.clone()))))
+    }
+
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), SettingError> {
+        let share = |setting, rate: f64| {
+            let fix = "it must be above 0 and at most 1 (0.5 is half)";
+            SettingError::unless(rate > 0.0 && rate <= 1.0, setting, rate, fix)
+        };
+        share("failure_rate", self.failure_rate)?;
+        match self.window {
+            Span::Time(length) => {
+                let fix = "it must be longer than `min_span`";
+                SettingError::unless(length > self.min_span, "window", length, fix)?;
+            }
+            Span::Count(calls) => {
+                let fix = "it must be from 1 to 100,000";
+                SettingError::unless((1..=100_000).contains(&calls), "count_window", calls, fix)?;
+            }
+        }
+        SettingError::if_zero("min_calls", self.min_calls)?;
+        SettingError::if_zero("consecutive_failures", self.consecutive_failures)?;
+        if let Some((slower_than, rate)) = self.slow_calls {
+            SettingError::if_instant("slow_calls.slower_than", slower_than)?;
+            share("slow_calls.rate", rate)?;
+        }
+        SettingError::if_instant("open_for", self.open_for)?;
+        let (longest, fix) = (self.longest_open(), "it must be at least `open_for`");
+        SettingError::unless(longest >= self.open_for, "max_open_for", longest, fix)?;
+        let fix = "it must be from 1 to 1,000";
+        SettingError::unless((1..=1000).contains(&self.probes), "probes", self.probes, fix)
+    }
+
+    #[doc(hidden)]
+    pub fn listeners(&self) -> &Listeners {
+        &self.listeners
+    }
+
+    pub(crate) fn longest_open(&self) -> Duration {
+        self.max_open_for.unwrap_or(self.open_for.max(Duration::from_secs(60)))
+    }
+
+    pub(crate) fn enough_calls(&self) -> u64 {
+        match self.window {
+            Span::Time(_) => self.min_calls.into(),
+            Span::Count(calls) => self.min_calls.min(calls).into(),
+        }
+    }
+}
+
+/// Explains the settings in a sentence.
+impl fmt::Display for Breaker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let percent = |rate: f64| (rate * 1000.0).round() / 10.0;
+        write!(f, "opens when {}% of the last ", percent(self.failure_rate))?;
+        match self.window {
+            Span::Time(length) => write!(f, "{length:?} of calls")?,
+            Span::Count(calls) => write!(f, "{calls} calls")?,
+        }
+        write!(f, " (at least {}) fail", self.enough_calls())?;
+        if let Some((slower_than, rate)) = self.slow_calls {
+            write!(f, ", or {}% take over {slower_than:?}", percent(rate))?;
+        }
+        write!(f, ", or {} in a row fail, over {:?}; ", self.consecutive_failures, self.min_span)?;
+        write!(f, "stays open {:?} to {:?}; ", self.open_for, self.longest_open())?;
+        write!(f, "probes {} at a time", self.probes)?;
+        if self.observe_only { f.write_str("; only observes") } else { Ok(()) }
+    }
+}

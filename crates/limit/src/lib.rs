@@ -1,0 +1,32 @@
+//! Limits on how many calls run at once, and on how often they start.
+//!
+//! [`Bulkhead`], [`Adaptive`] and [`RateLimit`] are settings. Each builds a [`Limiter`].
+//!
+//! ```
+//! # use {staunch_limit::{RateLimit, Stop}, std::{io, time::Duration}};
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), staunch_core::BoxError> {
+//! let texts = RateLimit::per_second(1).build("sms")?;
+//! let send = || async { Ok::<_, io::Error>(()) };
+//! texts.call(send).await?;
+//! let refused = texts.call(send).await.unwrap_err();
+//! assert_eq!(refused.retry_after(), Some(Duration::from_secs(1)));
+//! # Ok(()) }
+//! ```
+
+mod adaptive;
+mod layer;
+mod limiter;
+mod queue;
+mod rate;
+mod settings;
+mod slots;
+
+pub use layer::{LimitFuture, LimitLayer, LimitService};
+#[doc(hidden)]
+pub use limiter::Ticket;
+pub use limiter::{Limiter, Permit};
+#[doc(hidden)]
+pub use settings::Limits;
+pub use settings::{Adaptive, Bulkhead, RateLimit};
+pub use staunch_core::{Class, Classify, Error, Stop};

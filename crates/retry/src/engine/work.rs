@@ -1,0 +1,64 @@
+//! What the attempt loop repeats.
+
+use std::task::{Context, Poll};
+
+use staunch_core::Error;
+
+use crate::Attempt;
+
+/// Something that can be attempted: a closure, or a service with a request.
+pub trait Work {
+    type Value;
+    type Error;
+    type Future: Future<Output = Result<Self::Value, Self::Error>>;
+
+    /// Whether two attempts can run at once.
+    const CAN_OVERLAP: bool = true;
+
+    #[inline]
+    fn poll_ready(&mut self, _cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Starts an attempt. `may_repeat` says whether another could follow it.
+    fn start(&mut self, may_repeat: bool, attempt: impl FnOnce() -> Attempt) -> Self::Future;
+
+    /// Whether `start` may be called again.
+    fn can_repeat(&self) -> bool {
+        true
+    }
+
+    /// The error to keep, of an earlier attempt's and a later one's.
+    fn latest(_earlier: Self::Error, later: Self::Error) -> Self::Error {
+        later
+    }
+}
+
+/// What a call comes to.
+pub(crate) type Outcome<W> = Result<<W as Work>::Value, Error<<W as Work>::Error>>;
+
+pub struct Closure<F>(pub(crate) F);
+
+impl<T, E, F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>> Work for Closure<F> {
+    type Value = T;
+    type Error = E;
+    type Future = Fut;
+
+    #[inline]
+    fn start(&mut self, _: bool, _: impl FnOnce() -> Attempt) -> Fut {
+        self.0()
+    }
+}
+
+pub struct ClosureWith<F>(pub(crate) F);
+
+impl<T, E, F: FnMut(Attempt) -> Fut, Fut: Future<Output = Result<T, E>>> Work for ClosureWith<F> {
+    type Value = T;
+    type Error = E;
+    type Future = Fut;
+
+    #[inline]
+    fn start(&mut self, _: bool, attempt: impl FnOnce() -> Attempt) -> Fut {
+        self.0(attempt())
+    }
+}

@@ -1,0 +1,148 @@
+//! Another answer for a call that failed.
+
+use std::{
+    future::poll_fn,
+    ops::Deref,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use staunch_core::{
+    Class, Classifier, Error, Stop,
+    deadline::ambient,
+    events::{Emitter, Event, What},
+};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::engine::{Run, Steps, Work};
+
+/// A service's own refusal is an answer, and a cancelled caller wants none.
+fn wants_fallback<E>(error: &Error<E>) -> bool {
+    error.class() != Class::Permanent && error.reason() != Some(Stop::Cancelled)
+}
+
+impl<P, C, W> Run<P, C, W>
+where
+    P: Deref<Target: Steps>,
+    C: Classifier<W::Value, W::Error>,
+    W: Work,
+{
+    /// If the call fails, answers with `fallback`, which sees why and may hand the error back.
+    /// Permanent errors and cancellations skip it.
+    pub async fn fallback<F>(
+        self,
+        fallback: impl FnOnce(Error<W::Error>) -> F,
+    ) -> Result<W::Value, Error<W::Error>>
+    where
+        F: Future<Output = Result<W::Value, Error<W::Error>>>,
+    {
+        let mut run = pin!(self);
+        let (outcome, gave_up) = hiding_give_ups(run.as_mut()).await;
+        or_else(outcome, gave_up, run.steps().engine().events(), fallback).await
+    }
+
+    /// If the call fails, answers with `value`. Permanent errors and cancellations are returned.
+    pub async fn fallback_value(self, value: W::Value) -> Result<W::Value, Error<W::Error>> {
+        self.fallback(|_| std::future::ready(Ok(value))).await
+    }
+}
+
+/// Runs `call`, and says whether a policy in it gave up, without telling the policies outside.
+async fn hiding_give_ups<F: Future>(mut call: Pin<&mut F>) -> (F::Output, bool) {
+    let mut gave_up = false;
+    let mut poll =
+        |cx: &mut Context<'_>| ambient::watch_give_ups(&mut gave_up, || call.as_mut().poll(cx));
+    let output = poll_fn(|cx| ambient::hide_give_ups(|| poll(cx))).await;
+    (output, gave_up)
+}
+
+async fn or_else<T, E, F: Future<Output = Result<T, Error<E>>>>(
+    outcome: Result<T, Error<E>>,
+    gave_up: bool,
+    events: &Emitter,
+    fallback: impl FnOnce(Error<E>) -> F,
+) -> Result<T, Error<E>> {
+    let outcome = match outcome {
+        Err(error) if wants_fallback(&error) => match fallback(error).await {
+            Ok(answer) => {
+                events.emit(What::Fallback);
+                return Ok(answer);
+            }
+            Err(error) => Err(error),
+        },
+        outcome => outcome,
+    };
+    if gave_up {
+        ambient::note_give_up();
+    }
+    outcome
+}
+
+/// A fallback as tower middleware. It takes and gives [`Error<E>`].
+///
+/// The function sees why the call ended, and may hand the error back. Permanent errors and
+/// cancellations skip it.
+#[derive(Clone, Debug)]
+pub struct FallbackLayer<F> {
+    events: Emitter,
+    fallback: F,
+}
+
+impl<F> FallbackLayer<F> {
+    /// `name` is for events.
+    pub fn new<T, E, Fut>(name: &str, fallback: F) -> Self
+    where
+        F: Fn(Error<E>) -> Fut,
+        Fut: Future<Output = Result<T, Error<E>>>,
+    {
+        Self { events: Emitter::new(name), fallback }
+    }
+
+    /// Sends `listener` an event each time that the fallback answers.
+    #[must_use]
+    pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.events.listen(listener);
+        self
+    }
+}
+
+impl<S, F: Clone> Layer<S> for FallbackLayer<F> {
+    type Service = FallbackService<S, F>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        FallbackService { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+/// The service of [`FallbackLayer`].
+#[derive(Clone, Debug)]
+pub struct FallbackService<S, F> {
+    inner: S,
+    layer: Arc<FallbackLayer<F>>,
+}
+
+impl<R, E, S, F, Fut> Service<R> for FallbackService<S, F>
+where
+    S: Service<R, Error = Error<E>, Response: Send, Future: Send + 'static>,
+    F: Fn(Error<E>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<S::Response, Error<E>>> + Send,
+    E: Send,
+{
+    type Response = S::Response;
+    type Error = Error<E>;
+    type Future = Pin<Box<dyn Future<Output = Result<S::Response, Error<E>>> + Send>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error<E>>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: R) -> Self::Future {
+        let (call, layer) = (self.inner.call(request), self.layer.clone());
+        Box::pin(async move {
+            let (outcome, gave_up) = hiding_give_ups(pin!(call)).await;
+            or_else(outcome, gave_up, &layer.events, &layer.fallback).await
+        })
+    }
+}

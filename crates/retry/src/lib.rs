@@ -1,0 +1,46 @@
+//! Retry that leaves alone what may have taken effect, keeps within deadlines, and is paid for from
+//! a budget so that it cannot start a storm.
+//!
+//! [`Retry`] holds the settings, and builds a [`Retrier`] to share between calls.
+//!
+//! ```
+//! # use {staunch_retry::Retry, std::io};
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), staunch_core::BoxError> {
+//! let retrier = Retry::new().max_attempts(5).build("inventory")?;
+//! let answer = retrier.call_with(|attempt| async move {
+//!     match attempt.number() {
+//!         1 => Err(io::Error::from(io::ErrorKind::ConnectionRefused)),
+//!         number => Ok(number),
+//!     }
+//! });
+//! assert_eq!(answer.await?, 2);
+//! # Ok(()) }
+//! ```
+
+mod attempt;
+mod backoff;
+mod budget;
+mod call;
+#[cfg(feature = "backoff")]
+mod compat;
+#[doc(hidden)]
+pub mod engine;
+mod fallback;
+mod hedge;
+pub mod layer;
+mod retrier;
+mod schedule;
+mod settings;
+
+pub use attempt::Attempt;
+pub use backoff::{Backoff, Delays, Jitter};
+pub use budget::Budget;
+pub use call::{Attempts, Call};
+pub use engine::Run;
+pub use fallback::{FallbackLayer, FallbackService};
+pub use hedge::Hedge;
+pub use layer::{RetryLayer, TimeoutLayer};
+pub use retrier::Retrier;
+pub use settings::{Retry, Rule};
+pub use staunch_core::{Class, Classify, Deadline, Error, LiftLayer, Stop};
