@@ -1,0 +1,66 @@
+//! A resilience toolkit for async Rust on tokio. With default settings it does not repeat an
+//! effect, and it adds next to no load to a service that is down.
+//!
+//! ```
+//! use staunch::{Class, Classify, Error, Policy};
+//!
+//! #[derive(Debug)]
+//! enum PayError {
+//!     Unreachable,
+//!     Declined,
+//! }
+//!
+//! impl Classify for PayError {
+//!     fn class(&self) -> Class {
+//!         match self {
+//!             PayError::Unreachable => Class::Transient,
+//!             PayError::Declined => Class::Permanent,
+//!         }
+//!     }
+//! }
+//!
+//! # async fn charge() -> Result<u32, PayError> { Err(PayError::Declined) }
+//! # tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+//! let payments = Policy::standard("payments");
+//! match payments.call(|| charge()).await {
+//!     Ok(receipt) => println!("paid: {receipt}"),
+//!     Err(Error::Failed { error: PayError::Declined, .. }) => println!("declined"),
+//!     Err(error) if error.may_have_taken_effect() => println!("ask the gateway"),
+//!     Err(_) => println!("not charged; try later"),
+//! }
+//! # });
+//! ```
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `retry`, `breaker`, `limit`, `policy`, `idempotency` | The defaults: those parts, all in process |
+//! | `redis`, `postgres` | Those stores, for each part that is on |
+//! | `config` | Policies from files |
+//! | `metrics` | Counters for the `metrics` crate |
+//! | `testing` | Fault injection, an event recorder, and a suite for idempotency stores |
+//! | `backoff` | The `backoff` crate's schedules and errors |
+
+#[cfg(feature = "breaker")]
+pub use staunch_breaker::{self as breaker, Breaker, BreakerLayer, Circuit};
+#[cfg(feature = "testing")]
+pub use staunch_core::testing;
+pub use staunch_core::{
+    BoxError, Boxed, ByClass, ByError, CancellationToken, Class, Classifier, Classify, Deadline,
+    Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
+    WithText, deadline, events,
+};
+#[cfg(feature = "idempotency")]
+pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};
+#[cfg(feature = "limit")]
+pub use staunch_limit::{self as limit, Adaptive, Bulkhead, LimitLayer, Limiter, RateLimit};
+#[cfg(feature = "config")]
+pub use staunch_policy::{Policies, PolicyFile, UnknownPolicy};
+#[cfg(feature = "policy")]
+pub use staunch_policy::{Policy, PolicyBuilder, PolicyLayer};
+#[cfg(feature = "redis")]
+pub use staunch_redis as redis;
+#[cfg(feature = "retry")]
+pub use staunch_retry::{
+    self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
+    RetryLayer, Rule, TimeoutLayer,
+};
