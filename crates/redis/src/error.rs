@@ -1,6 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use redis::RedisError;
+use staunch_core::{Class, Classify};
 
 /// Why a call to Redis failed. Its text never holds a password, a key or a value.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -64,6 +65,18 @@ impl Error {
     /// False only when the call is known never to have left this process.
     pub fn may_have_applied(&self) -> bool {
         !matches!(self.kind, ErrorKind::Config | ErrorKind::Unreachable | ErrorKind::Overloaded)
+    }
+}
+
+impl Classify for Error {
+    fn class(&self) -> Class {
+        match self.kind {
+            ErrorKind::Config => Class::Permanent,
+            ErrorKind::Unreachable | ErrorKind::Overloaded => Class::Transient,
+            ErrorKind::Server | ErrorKind::UnexpectedReply => Class::Broken,
+            // Even a refusal may follow an earlier sending whose reply was lost.
+            _ => Class::Uncertain,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use redis::{Cmd, FromRedisValue, ToRedisArgs, aio::ConnectionLike};
+use redis::{Cmd, FromRedisValue, ToRedisArgs, Value, aio::ConnectionLike};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use crate::{
@@ -113,6 +113,12 @@ impl Redis {
         self.0.cluster
     }
 
+    /// How many calls this handle has sent a second time. A step that leaves no trace cannot
+    /// recognise its repeat, but its caller can see whether this number moved meanwhile.
+    pub fn resends(&self) -> u64 {
+        self.0.link.resends.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Begins one run of `script`. Add its keys, then its arguments, with [`Step::arg`].
     pub fn step(&self, script: &'static Script) -> Step<'_> {
         let mut command = Cmd::with_capacity(12, 256);
@@ -170,28 +176,56 @@ impl Step<'_> {
     /// # Cancel safety
     /// A dropped step may or may not run. Steps that overlap in time run in any order.
     pub async fn run<T: FromRedisValue>(self) -> Result<T, Error> {
-        let Self { redis, script, command, replicas } = self;
-        let inner = &*redis.0;
-        if script.keys == 0 || command.args_iter().len() < batch::HEADER + script.keys {
+        let place = self.admit()?;
+        let inner = &*self.redis.0;
+        let alone = inner.places.available_permits() + 1 == inner.max_waiting;
+        if !alone || self.replicas > 0 {
+            return receive(self.enqueue(place)).await;
+        }
+        // Boxed to keep the future small for the many callers that queue.
+        let replies =
+            Box::pin(batch::evaluate(&inner.link, self.script, &self.command, None)).await?;
+        decode(replies.into_iter().next().ok_or_else(Error::unexpected_reply)?)
+    }
+
+    /// Runs the steps in one trip to each server, and gives their replies in order. Each is atomic
+    /// by itself, and succeeds or fails by itself.
+    pub async fn run_all<T: FromRedisValue>(steps: Vec<Self>) -> Vec<Result<T, Error>> {
+        let queued: Vec<_> =
+            steps.into_iter().map(|step| step.admit().map(|place| step.enqueue(place))).collect();
+        let mut replies = Vec::with_capacity(queued.len());
+        for answer in queued {
+            replies.push(async { receive(answer?).await }.await);
+        }
+        replies
+    }
+
+    fn admit(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let keys = self.script.keys;
+        if keys == 0 || self.command.args_iter().len() < batch::HEADER + keys {
             return Err(Error::config("a step needs a key, and as many keys as its script states"));
         }
-        if replicas > 0 && inner.topology.is_none() {
+        if self.replicas > 0 && self.redis.0.topology.is_none() {
             return Err(Error::config("waiting for replicas needs a handle made from a URL"));
         }
-        let place = redis.take_place()?;
-        let alone = inner.places.available_permits() + 1 == inner.max_waiting;
-        if alone && replicas == 0 {
-            // Boxed to keep the future small for the many callers that queue.
-            let replies = Box::pin(batch::evaluate(&inner.link, script, &command, None)).await?;
-            return decode(replies.into_iter().next().ok_or_else(Error::unexpected_reply)?);
-        }
-        let (reply, answer) = oneshot::channel();
-        let queue = if replicas == 0 { &inner.queue } else { &inner.replicated_queue };
-        let _ = queue.send(Waiting { script, command, replicas, reply, _place: place });
-        decode(answer.await.map_err(|_| {
-            Error::new(ErrorKind::ConnectionLost, "the runtime that connected to Redis has stopped")
-        })??)
+        self.redis.take_place()
     }
+
+    fn enqueue(self, place: OwnedSemaphorePermit) -> Answer {
+        let Self { redis, script, command, replicas } = self;
+        let (reply, answer) = oneshot::channel();
+        let queue = if replicas == 0 { &redis.0.queue } else { &redis.0.replicated_queue };
+        let _ = queue.send(Waiting { script, command, replicas, reply, _place: place });
+        answer
+    }
+}
+
+type Answer = oneshot::Receiver<Result<Value, Error>>;
+
+async fn receive<T: FromRedisValue>(answer: Answer) -> Result<T, Error> {
+    decode(answer.await.map_err(|_| {
+        Error::new(ErrorKind::ConnectionLost, "the runtime that connected to Redis has stopped")
+    })??)
 }
 
 impl fmt::Debug for Step<'_> {

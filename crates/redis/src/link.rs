@@ -1,6 +1,13 @@
 //! One connection, replaced when it breaks, falls silent or leads to a former primary.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt,
@@ -90,6 +97,7 @@ pub(crate) struct Link {
     topology: Option<Arc<Topology>>,
     timeout: Duration,
     state: Mutex<State>,
+    pub resends: AtomicU64,
 }
 
 #[derive(Default)]
@@ -129,6 +137,7 @@ impl Link {
         Arc::new(Self {
             topology,
             timeout,
+            resends: AtomicU64::new(0),
             state: Mutex::new(State { current, ..State::default() }),
         })
     }
@@ -139,6 +148,7 @@ impl Link {
         let started = Instant::now();
         match self.attempt(request, started).await {
             Err(first) if first.kind() == ErrorKind::ConnectionLost && self.topology.is_some() => {
+                self.resends.fetch_add(1, Relaxed);
                 let second = Box::pin(self.attempt(request, started)).await;
                 second.map_err(|second| if second.may_have_applied() { second } else { first })
             }
