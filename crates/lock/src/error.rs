@@ -1,0 +1,41 @@
+use staunch_core::{Class, Classify, Failure, SettingError, Stop};
+
+/// Why a lock was not acquired, or not kept.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Another holder had the lock for the whole wait.
+    #[error("another holder has the lock")]
+    Busy,
+    /// The lease ran out or passed to another holder.
+    #[error("the lock's lease was lost")]
+    Lost,
+    /// Redis could not be asked, so nothing is known of the lock.
+    #[cfg(feature = "redis")]
+    #[error("the lock's store failed: {0}")]
+    Store(staunch_redis::Error),
+    /// The current deadline ended during the wait.
+    #[error(transparent)]
+    Stopped(#[from] Stop),
+    /// The name or a setting makes no sense.
+    #[error(transparent)]
+    Invalid(#[from] SettingError),
+}
+
+/// Only [`Error::Lost`] can follow guarded work.
+impl Classify for Error {
+    fn class(&self) -> Class {
+        self.failure().class
+    }
+
+    fn failure(&self) -> Failure {
+        match self {
+            Self::Busy => Class::Throttled { retry_after: None }.into(),
+            Self::Lost => Class::Uncertain.into(),
+            #[cfg(feature = "redis")]
+            Self::Store(_) => Class::Transient.into(),
+            Self::Stopped(stop) => stop.failure().in_doubt(false),
+            Self::Invalid(_) => Class::Permanent.into(),
+        }
+    }
+}
