@@ -105,7 +105,7 @@ impl Idempotency {
 
     /// Calls `listener` on replays, doubt, lost leases and failures of the store.
     #[must_use]
-    pub fn on_event(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+    pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).events.listen(listener);
         self
     }

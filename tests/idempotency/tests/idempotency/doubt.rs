@@ -131,7 +131,7 @@ async fn work_learns_that_its_lease_is_lost_before_its_record_is_in_doubt() {
 async fn listeners_hear_of_doubt_its_settling_and_replays() {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let log = heard.clone();
-    let calls = in_memory().on_event(move |event| log.lock().unwrap().push(event.what.clone()));
+    let calls = in_memory().listener(move |event| log.lock().unwrap().push(event.what.clone()));
     put_in_doubt(&calls, &key()).await;
     calls.recover(|_| async { Recovery::Found(7) }).run(&key(), forbidden).await.unwrap();
     replayed(&calls, &key()).await.unwrap();
