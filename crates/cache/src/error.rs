@@ -1,0 +1,71 @@
+use std::{convert::Infallible, fmt, sync::Arc};
+
+use staunch_core::{Class, Classify, Failure, SettingError, Stop};
+
+/// Why a read gave no answer. A failure of Redis is never the reason: reads go on without it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error<E = Infallible> {
+    /// The loader failed. Callers that waited for the same load share its error.
+    Load(Arc<E>),
+    /// Time ran out, or too many loads were waiting.
+    Stopped(Stop),
+    /// A key is too long, or there are too many.
+    Invalid(SettingError),
+}
+
+impl<E: fmt::Display> fmt::Display for Error<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Load(error) => write!(f, "the cache's loader failed: {error}"),
+            Self::Stopped(stop) => stop.fmt(f),
+            Self::Invalid(error) => error.fmt(f),
+        }
+    }
+}
+
+/// Asks little of `E`, so that `?` also works when it is `anyhow::Error` or a boxed error.
+impl<E: fmt::Debug + fmt::Display> std::error::Error for Error<E> {}
+
+impl<E> From<Stop> for Error<E> {
+    fn from(stop: Stop) -> Self {
+        Self::Stopped(stop)
+    }
+}
+
+impl<E> From<SettingError> for Error<E> {
+    fn from(error: SettingError) -> Self {
+        Self::Invalid(error)
+    }
+}
+
+impl<E: Classify> Classify for Error<E> {
+    fn class(&self) -> Class {
+        self.failure().class
+    }
+
+    fn failure(&self) -> Failure {
+        match self {
+            Self::Load(error) => error.failure(),
+            Self::Stopped(stop) => stop.failure(),
+            Self::Invalid(_) => Class::Permanent.into(),
+        }
+    }
+}
+
+/// Redis, or the source of changes, did not do what it was asked.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StoreError(Arc<str>);
+
+impl StoreError {
+    pub(crate) fn new(cause: impl fmt::Display) -> Self {
+        Self(cause.to_string().into())
+    }
+}
+
+impl Classify for StoreError {
+    fn class(&self) -> Class {
+        Class::Uncertain
+    }
+}

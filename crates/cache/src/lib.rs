@@ -1,0 +1,59 @@
+//! Cache-aside behind one call: this process's memory, then Redis, then your loader.
+//!
+//! However many callers miss a key at once, in however many processes, one of them loads it. A
+//! load that an invalidation overtakes is never stored.
+//!
+//! ```
+//! # use std::{io, time::Duration};
+//! use staunch_cache::Cache;
+//!
+//! # async fn price_of(_: u32) -> io::Result<Option<u64>> { Ok(Some(999)) }
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+//! let prices = Cache::<u64>::builder("price", Duration::from_secs(1800)).build().await?;
+//! assert_eq!(prices.get_or_load("42", || price_of(42)).await?, Some(999));
+//! prices.invalidate("42").await?;
+//! # Ok(()) }
+//! ```
+
+// Only Redis implements the shared tier's trait.
+#![cfg_attr(not(feature = "redis"), allow(dead_code))]
+
+mod backlog;
+mod builder;
+mod cache;
+mod changes;
+mod entry;
+mod error;
+mod filter;
+mod hot;
+mod invalidate;
+mod local;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod read;
+#[cfg(feature = "redis")]
+mod redis;
+mod shared;
+mod stats;
+mod warm;
+
+pub use builder::Builder;
+pub use cache::Cache;
+pub use changes::Affected;
+pub use error::{Error, StoreError};
+pub use hot::HotKey;
+#[cfg(feature = "postgres")]
+pub use postgres::{PostgresChanges, Row};
+pub use stats::Stats;
+pub use warm::Progress;
+
+/// What a cache can hold. A hit clones the value, so keep a large one in an `Arc`.
+pub trait Cacheable:
+    Clone + Send + Sync + serde::Serialize + serde::de::DeserializeOwned + 'static
+{
+}
+
+impl<V> Cacheable for V where
+    V: Clone + Send + Sync + serde::Serialize + serde::de::DeserializeOwned + 'static
+{
+}

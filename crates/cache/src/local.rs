@@ -1,0 +1,143 @@
+//! The in-process tier, and the one flight that each missing key may have.
+//!
+//! A flight is this process's lease on a key. Both of these happen under the key's shard lock:
+//!
+//! 1. An entry is inserted only by the flight that is registered for its key.
+//! 2. Forgetting a key removes its entry and unregisters its flight.
+//!
+//! So nothing that was read before a key was forgotten is stored afterwards, and no later caller
+//! joins that read.
+
+use std::{any::Any, sync::Arc, time::Duration};
+
+use ahash::{HashMap, RandomState};
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::Instant};
+
+use crate::{Cacheable, entry::Entry};
+
+const SHARDS: usize = 64;
+/// About what moka and an [`Entry`] take beside the key and the value.
+const ENTRY_OVERHEAD_BYTES: usize = 400;
+
+/// An entry, or the loader's error.
+pub(crate) type Outcome<V> = Result<Arc<Entry<V>>, Arc<dyn Any + Send + Sync>>;
+/// Closes with no outcome if its leader gives up.
+pub(crate) type Flight<V> = watch::Receiver<Option<Outcome<V>>>;
+type Shard<V> = Mutex<HashMap<Arc<str>, Flight<V>>>;
+
+pub(crate) struct Local<V> {
+    entries: moka::sync::Cache<Arc<str>, Arc<Entry<V>>, RandomState>,
+    flights: [Shard<V>; SHARDS],
+    hasher: RandomState,
+}
+
+pub(crate) enum Role<'a, V> {
+    Hit(Arc<Entry<V>>),
+    Follow(Flight<V>),
+    Lead(Ticket<'a, V>),
+}
+
+/// The duty to end a flight. Dropping it lets a follower take over.
+pub(crate) struct Ticket<'a, V> {
+    pub key: Arc<str>,
+    shard: &'a Shard<V>,
+    outcome: watch::Sender<Option<Outcome<V>>>,
+    flight: Option<Flight<V>>,
+}
+
+impl<V: Cacheable> Local<V> {
+    pub fn new(capacity_bytes: u64, longest_life: Duration) -> Self {
+        let weigh = |key: &Arc<str>, entry: &Arc<Entry<V>>| {
+            u32::try_from(key.len() + entry.bytes + ENTRY_OVERHEAD_BYTES).unwrap_or(u32::MAX)
+        };
+        let entries = moka::sync::Cache::builder()
+            .max_capacity(capacity_bytes)
+            .weigher(weigh)
+            // This only frees memory. Entries expire by tokio's clock, which tests can pause.
+            .time_to_live(longest_life)
+            .build_with_hasher(RandomState::new());
+        Self {
+            entries,
+            flights: std::array::from_fn(|_| Mutex::default()),
+            hasher: RandomState::new(),
+        }
+    }
+
+    /// The key's entry, fresh or not.
+    #[inline]
+    pub fn get(&self, key: &str) -> Option<Arc<Entry<V>>> {
+        self.entries.get(key)
+    }
+
+    fn shard(&self, key: &str) -> &Shard<V> {
+        &self.flights[self.hasher.hash_one(key) as usize % SHARDS]
+    }
+
+    /// Follows the key's flight, or starts one unless an entry is fresh at `now`. With no `now`,
+    /// no entry will do.
+    pub fn join(&self, key: &str, now: Option<Instant>) -> Role<'_, V> {
+        let shard = self.shard(key);
+        let mut flights = shard.lock();
+        // Under the lock, so that a flight which has just ended is not flown again.
+        if let Some(entry) = now.and_then(|now| self.get(key).filter(|e| now < e.fresh_until)) {
+            return Role::Hit(entry);
+        }
+        if let Some(flight) = flights.get(key) {
+            return Role::Follow(flight.clone());
+        }
+        let (key, (outcome, flight)) = (Arc::<str>::from(key), watch::channel(None));
+        flights.insert(Arc::clone(&key), flight.clone());
+        Role::Lead(Ticket { key, shard, outcome, flight: Some(flight) })
+    }
+
+    /// Ends a flight with an entry. If `keep`, it is stored unless the key was forgotten meanwhile.
+    pub fn land(&self, mut ticket: Ticket<'_, V>, entry: &Arc<Entry<V>>, keep: bool) {
+        ticket.unregister(|| match keep {
+            true => self.entries.insert(Arc::clone(&entry.key), Arc::clone(entry)),
+            // An older entry must not outlive the news that it is old.
+            false => self.entries.invalidate(&*entry.key),
+        });
+        ticket.tell(Ok(Arc::clone(entry)));
+    }
+
+    pub fn forget(&self, key: &str) {
+        let mut flights = self.shard(key).lock();
+        flights.remove(key);
+        self.entries.invalidate(key);
+    }
+
+    pub fn forget_all(&self) {
+        let mut shards = self.flights.each_ref().map(Mutex::lock);
+        shards.iter_mut().for_each(|flights| flights.clear());
+        self.entries.invalidate_all();
+    }
+}
+
+impl<V> Ticket<'_, V> {
+    /// Ends a flight with the loader's error.
+    pub fn fail(mut self, error: Arc<dyn Any + Send + Sync>) {
+        self.unregister(|| {});
+        self.tell(Err(error));
+    }
+
+    fn tell(&self, outcome: Outcome<V>) {
+        // It fails when nobody follows.
+        let _ = self.outcome.send(Some(outcome));
+    }
+
+    fn unregister(&mut self, if_still_registered: impl FnOnce()) {
+        let Some(own) = self.flight.take() else { return };
+        let mut flights = self.shard.lock();
+        if flights.get(&self.key).is_some_and(|flight| flight.same_channel(&own)) {
+            flights.remove(&self.key);
+            if_still_registered();
+        }
+    }
+}
+
+impl<V> Drop for Ticket<'_, V> {
+    fn drop(&mut self) {
+        self.unregister(|| {});
+    }
+}

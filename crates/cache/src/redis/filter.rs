@@ -1,0 +1,78 @@
+//! The filter as one Redis string, so that every process sees a key as soon as it is added.
+
+use async_trait::async_trait;
+use staunch_core::lease::Owner;
+use staunch_redis::{Script, Step, driver::FromRedisValue};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::tier::RedisTier;
+use crate::{
+    StoreError,
+    filter::Filter,
+    shared::{Key, Urgency},
+};
+
+static FILTER: Script = Script::new(1, include_str!("filter.lua"));
+/// Adding sets bits that exist already, so it may go on with memory full, as invalidation must.
+static ADD: Script = Script::new(1, include_str!("filter.lua")).even_when_full();
+
+/// With the script's 7 probes, this lets 0.8% of absent keys through.
+const BITS_PER_KEY: u64 = 10;
+/// Keeps a step to about a millisecond.
+const KEYS_PER_STEP: usize = 128;
+
+/// Processes must agree on the hash, so it can never change.
+fn hashes(keys: &[Key]) -> Vec<u8> {
+    keys.iter().flat_map(|key| xxh3_64(key.as_bytes()).to_be_bytes()).collect()
+}
+
+impl RedisTier {
+    fn operation(&self, name: &str) -> Step<'_> {
+        self.redis.step(&FILTER).arg(&self.filter).arg(name)
+    }
+
+    pub fn additions(&self, keys: &[Key]) -> Vec<Step<'_>> {
+        let add = |keys| self.redis.step(&ADD).arg(&self.filter).arg("add").arg(hashes(keys));
+        keys.chunks(KEYS_PER_STEP).map(add).collect()
+    }
+}
+
+/// Building is no reader's concern, so it has the handle's timeout and no breaker.
+async fn patiently<T: FromRedisValue>(step: Step<'_>) -> Result<T, StoreError> {
+    step.run().await.map_err(StoreError::new)
+}
+
+#[async_trait]
+impl Filter for RedisTier {
+    async fn begin(&self, builder: Owner, expected_keys: u32) -> Result<(), StoreError> {
+        let bits = u64::from(expected_keys) * BITS_PER_KEY + 1;
+        patiently(self.operation("begin").arg(builder.to_string()).arg(bits)).await
+    }
+
+    async fn add(&self, keys: &[Key]) -> Result<(), StoreError> {
+        for step in self.additions(keys) {
+            patiently::<()>(step).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, builder: Owner) -> Result<bool, StoreError> {
+        patiently(self.operation("finish").arg(builder.to_string())).await
+    }
+
+    async fn discard(&self) -> Result<(), StoreError> {
+        patiently(self.operation("discard")).await
+    }
+
+    async fn is_ready(&self) -> Result<bool, StoreError> {
+        let answers: Option<Vec<bool>> = patiently(self.operation("check").arg("")).await?;
+        Ok(answers.is_some())
+    }
+
+    async fn rules_out(&self, keys: &[Key]) -> Vec<bool> {
+        let check = |keys| self.operation("check").arg(hashes(keys));
+        let steps = keys.chunks(KEYS_PER_STEP).map(check).collect();
+        let replies = self.run::<Option<Vec<bool>>>(Urgency::Guarded, keys.len(), steps).await;
+        replies.into_iter().flatten().map_while(|reply| reply.ok()?).flatten().collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! The shared tier on Redis, behind a breaker and a short timeout.
+
+mod filter;
+mod tier;
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use staunch_breaker::Breaker;
+use staunch_core::{
+    SettingError,
+    events::{Emitter, Event},
+    lease::Owner,
+};
+use staunch_redis::{ErrorKind, Notice, Redis, Subscription, key};
+use tier::RedisTier;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Cache, Cacheable, builder, cache::Inner};
+
+type Listener = Arc<dyn Fn(&Event) + Send + Sync>;
+
+pub(crate) struct Settings {
+    pub handle: Option<Redis>,
+    pub local_ttl: Duration,
+    pub timeout: Duration,
+    pub breaker: Breaker,
+    /// The cache's listeners, which also hear the breaker.
+    pub listeners: Vec<Listener>,
+    pub replicas: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            handle: None,
+            local_ttl: Duration::from_secs(5),
+            // Hundreds of usual round trips, and still short beside a slow query.
+            timeout: Duration::from_millis(250),
+            // While it is open the database takes the load, so it should not stay open for long.
+            breaker: Breaker::new()
+                .open_for(Duration::from_secs(1))
+                .max_open_for(Duration::from_secs(5)),
+            listeners: Vec::new(),
+            replicas: 0,
+        }
+    }
+}
+
+pub(crate) async fn build<V: Cacheable>(
+    redis: Redis,
+    own: Settings,
+    mut settings: builder::Settings,
+    events: Emitter,
+) -> Result<Cache<V>, SettingError> {
+    builder::check_time("redis_timeout", own.timeout)?;
+    builder::check_time("lease", settings.lease)?;
+    settings.local_ttl = Some(own.local_ttl.min(settings.ttl));
+    let listeners = own.listeners.into_iter();
+    let breaker = listeners
+        .fold(own.breaker, |breaker, listener| breaker.listener(move |event| listener(event)));
+    let tier = Arc::new(RedisTier {
+        circuit: breaker.build(events.name())?,
+        channel: key("cache-news", &[events.name()], &[]),
+        filter: key("cache-filter", &[events.name()], &[]),
+        sender: Owner::random(),
+        timeout: own.timeout,
+        replicas: own.replicas,
+        lease: settings.lease,
+        events: events.clone(),
+        redis,
+    });
+    // Before the first read, so that a healthy cache misses no message.
+    let subscribed = tier.redis.subscribe(&tier.channel).await;
+    let cache = Inner::start(settings, events, Some(tier.clone()), tier.clone());
+    let listening = tokio::spawn(listen(Arc::downgrade(&cache.0), tier, subscribed));
+    let _ = cache.0.listening.set(AbortOnDropHandle::new(listening));
+    Ok(cache)
+}
+
+/// Forgets what other processes invalidate. This makes it prompt; `local_ttl` makes it certain.
+async fn listen<V: Cacheable>(
+    cache: Weak<Inner<V>>,
+    tier: Arc<RedisTier>,
+    mut subscribed: Result<Subscription, staunch_redis::Error>,
+) {
+    let mut subscription = loop {
+        match subscribed {
+            Ok(subscription) => break subscription,
+            Err(error) if error.kind() == ErrorKind::Config => return,
+            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+        subscribed = tier.redis.subscribe(&tier.channel).await;
+    };
+    while let Some(notice) = subscription.next().await
+        && let Some(cache) = cache.upgrade()
+    {
+        let news = match &notice {
+            Notice::Message(message) => message.split_first_chunk(),
+            Notice::Gap => None,
+        };
+        match news {
+            Some((sender, _)) if *sender == tier.sender.0 => {}
+            Some((_, [tier::ONE_KEY, key @ ..])) => {
+                cache.local.forget(&String::from_utf8_lossy(key))
+            }
+            _ => cache.local.forget_all(),
+        }
+    }
+}

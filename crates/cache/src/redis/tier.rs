@@ -1,0 +1,236 @@
+//! An entry is the key `staunch:cache:{NAME:KEY}`, and its lease is that with `:lease` added.
+//! A message is its sender's 16 bytes, then `K` and a key, or `A` for all keys.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use staunch_breaker::Circuit;
+use staunch_core::{
+    Class,
+    events::{Emitter, What},
+    lease::Owner,
+};
+use staunch_redis::{
+    ErrorKind, Redis, Script, Step,
+    driver::{Cmd, FromRedisValue, cmd},
+    key,
+};
+
+use crate::{
+    StoreError,
+    entry::Stamp,
+    filter::Filter,
+    shared::{Claim, Fill, Key, SharedTier, Urgency},
+};
+
+static CLAIM: Script = Script::new(2, include_str!("claim.lua"));
+static FILL: Script = Script::new(2, include_str!("fill.lua"));
+static HOLD: Script = Script::new(1, include_str!("hold.lua"));
+static INVALIDATE: Script = Script::new(2, include_str!("invalidate.lua"));
+
+pub(super) const ONE_KEY: u8 = b'K';
+const ALL_KEYS: u8 = b'A';
+/// The short timeout is for this many keys. A larger batch gets a multiple of it.
+const KEYS_PER_TIMEOUT: usize = 500;
+
+type Replies<T> = Vec<Result<T, staunch_redis::Error>>;
+
+pub(super) struct RedisTier {
+    pub redis: Redis,
+    pub circuit: Circuit,
+    pub events: Emitter,
+    pub channel: String,
+    pub filter: String,
+    /// Tells this cache's own messages from the others'.
+    pub sender: Owner,
+    pub timeout: Duration,
+    pub lease: Duration,
+    pub replicas: usize,
+}
+
+impl RedisTier {
+    fn entry_key(&self, of: &str) -> String {
+        key("cache", &[self.events.name(), of], &[])
+    }
+
+    fn lease_key(&self, of: &str) -> String {
+        key("cache", &[self.events.name(), of], &["lease"])
+    }
+
+    fn step(&self, script: &'static Script, key: &str) -> Step<'_> {
+        self.redis.step(script).arg(self.entry_key(key)).arg(self.lease_key(key))
+    }
+
+    fn message(&self, kind: u8, key: &str) -> Vec<u8> {
+        [&self.sender.0[..], &[kind], key.as_bytes()].concat()
+    }
+
+    /// Makes a call about `keys` keys through the breaker, within the timeout. `failure` finds the
+    /// error, if any, in its outcome.
+    async fn guard<T>(
+        &self,
+        urgency: Urgency,
+        keys: usize,
+        call: impl Future<Output = T>,
+        failure: impl FnOnce(&T) -> Option<&staunch_redis::Error>,
+    ) -> Result<T, StoreError> {
+        let permit = (urgency == Urgency::Guarded).then(|| self.circuit.permit());
+        let permit =
+            permit.transpose().map_err(|open| StoreError::new(format_args!("Redis: {open}")))?;
+        let limit = self.timeout * (1 + keys / KEYS_PER_TIMEOUT) as u32;
+        let outcome = tokio::time::timeout(limit, call).await;
+        // A full server still serves hits, and one bad key says nothing of the others.
+        if let Some(permit) = permit {
+            match outcome
+                .as_ref()
+                .map(|outcome| failure(outcome).filter(|error| !is_refusal(error)))
+            {
+                Ok(None) => permit.success(),
+                Ok(Some(_)) | Err(_) => permit.failure(&Class::Uncertain),
+            }
+        }
+        outcome.map_err(|_| StoreError::new(format_args!("Redis did not answer within {limit:?}")))
+    }
+
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        urgency: Urgency,
+        keys: usize,
+        steps: Vec<Step<'_>>,
+    ) -> Result<Replies<T>, StoreError> {
+        if steps.is_empty() {
+            return Ok(Vec::new());
+        }
+        let call = Step::run_all(steps);
+        self.guard(urgency, keys, call, |replies| replies.iter().find_map(|r| r.as_ref().err()))
+            .await
+    }
+
+    /// Runs steps that must all succeed.
+    pub async fn execute(
+        &self,
+        urgency: Urgency,
+        keys: usize,
+        steps: Vec<Step<'_>>,
+    ) -> Result<(), StoreError> {
+        let replies: Replies<()> = self.run(urgency, keys, steps).await?;
+        replies.into_iter().collect::<Result<(), _>>().map_err(StoreError::new)
+    }
+
+    /// Runs a step for each key, and gives `None` for those that failed.
+    async fn attempt<T: FromRedisValue>(
+        &self,
+        operation: &'static str,
+        steps: Vec<Step<'_>>,
+    ) -> Vec<Option<T>> {
+        let count = steps.len();
+        let replies = self.run(Urgency::Guarded, count, steps).await.unwrap_or_default();
+        // An outage is reported once, by the breaker. A refusal would otherwise go unseen.
+        if replies.iter().any(|reply| reply.as_ref().is_err_and(is_refusal)) {
+            self.events.emit(What::StoreFailed { operation });
+        }
+        let mut replies: Vec<_> = replies.into_iter().map(Result::ok).collect();
+        replies.resize_with(count, || None);
+        replies
+    }
+
+    async fn hold(&self, owner: Owner, keys: &[Key], length: Duration) -> Result<(), StoreError> {
+        let hold = |key: &Key| {
+            self.redis.step(&HOLD).arg(self.lease_key(key)).arg(&owner.0[..]).arg(millis(length))
+        };
+        self.execute(Urgency::Guarded, keys.len(), keys.iter().map(hold).collect()).await
+    }
+
+    /// Removes the entries and leases that exist throughout.
+    async fn sweep(&self) -> Result<(), staunch_redis::Error> {
+        let prefix = key("cache", &[self.events.name()], &[]).replace('}', ":");
+        let mut cursor = None;
+        loop {
+            let page = self.redis.scan(&prefix, cursor.as_deref(), 1000).await?;
+            let unlinks: Vec<Cmd> =
+                page.keys.iter().map(|key| cmd("UNLINK").arg(key).take()).collect();
+            try_join_all(unlinks.iter().map(|unlink| self.redis.command::<()>(unlink))).await?;
+            cursor = page.next;
+            if cursor.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn is_refusal(error: &staunch_redis::Error) -> bool {
+    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Server | ErrorKind::NotReplicated)
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+#[async_trait]
+impl SharedTier for RedisTier {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let mut get = Cmd::with_capacity(2, key.len() + 64);
+        get.arg("GET").arg(self.entry_key(key));
+        let call = self.redis.command(&get);
+        self.guard(Urgency::Guarded, 1, call, |got| got.as_ref().err())
+            .await?
+            .map_err(StoreError::new)
+    }
+
+    async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim> {
+        let claim = |(key, unwanted): &(Key, Option<Stamp>)| {
+            let unwanted = unwanted.as_ref().map_or(&[][..], |stamp| stamp);
+            self.step(&CLAIM, key).arg(&owner.0[..]).arg(millis(self.lease)).arg(unwanted)
+        };
+        let read = |reply: Option<(String, Vec<u8>)>| match reply {
+            Some((answer, stored)) if answer == "found" => Claim::Found(stored),
+            Some((answer, token)) if answer == "won" => Claim::Won(token),
+            Some(_) => Claim::Busy,
+            None => Claim::Unknown,
+        };
+        self.attempt("claim", keys.iter().map(claim).collect())
+            .await
+            .into_iter()
+            .map(read)
+            .collect()
+    }
+
+    async fn renew(&self, owner: Owner, keys: &[Key]) -> Result<(), StoreError> {
+        self.hold(owner, keys, self.lease).await
+    }
+
+    async fn release(&self, owner: Owner, keys: &[Key]) {
+        // If this fails, the leases run out.
+        let _ = self.hold(owner, keys, Duration::ZERO).await;
+    }
+
+    async fn fill(&self, fills: &[Fill<'_>]) -> Vec<Option<bool>> {
+        let fill = |fill: &Fill<'_>| {
+            self.step(&FILL, fill.key).arg(fill.token).arg(fill.stored).arg(millis(fill.ttl).max(1))
+        };
+        self.attempt("fill", fills.iter().map(fill).collect()).await
+    }
+
+    async fn invalidate(&self, keys: &[Key], urgency: Urgency) -> Result<(), StoreError> {
+        for keys in keys.chunks(KEYS_PER_TIMEOUT) {
+            let remove = |key: &Key| {
+                self.step(&INVALIDATE, key).arg(&self.channel).arg(self.message(ONE_KEY, key))
+            };
+            // Even without a filter of its own, as another process may have built one.
+            let steps = keys.iter().map(remove).chain(self.additions(keys));
+            let steps = steps.map(|step| step.wait_for_replicas(self.replicas)).collect();
+            self.execute(urgency, keys.len(), steps).await?;
+        }
+        Ok(())
+    }
+
+    async fn clear(&self) -> Result<(), StoreError> {
+        self.discard().await?;
+        // During the first sweep an old lease can still become an entry behind the cursor.
+        self.sweep().await.map_err(StoreError::new)?;
+        self.sweep().await.map_err(StoreError::new)?;
+        let step = self.step(&INVALIDATE, "").arg(&self.channel).arg(self.message(ALL_KEYS, ""));
+        self.execute(Urgency::Insistent, 1, vec![step.wait_for_replicas(self.replicas)]).await
+    }
+}
