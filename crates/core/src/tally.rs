@@ -21,7 +21,7 @@ use crate::stripe::{Padded, Stripes};
 /// The precision of the dates.
 pub const BEAT: Duration = Duration::from_millis(100);
 /// From this many in a beat, calls count as many.
-const BUSY: f64 = 256.0;
+const BUSY: f64 = if cfg!(staunch_loom) { 2.0 } else { 256.0 };
 
 /// The side that callers share.
 #[derive(Debug)]
@@ -40,7 +40,8 @@ impl Tally {
     /// Whether this call should be timed and recorded under the lock, and not [`add`](Self::add)ed.
     #[inline]
     pub fn wants_timing(&self) -> bool {
-        !self.busy.load(Relaxed) || one_in_128()
+        // A model check replays its steps, so it cannot have chance in them.
+        !self.busy.load(Relaxed) || (!cfg!(staunch_loom) && one_in_128())
     }
 
     /// Counts a success.

@@ -28,6 +28,10 @@ pub(crate) struct Controller {
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
+    /// The first round, whose early calls found the service empty whatever the limit.
+    Filling,
+    /// The second, which shows the latency at the first limit.
+    Starting,
     /// `measured_at` is the limit after the last measurement.
     Steady {
         rounds: u32,
@@ -60,7 +64,7 @@ impl Controller {
             max: settings.max.into(),
             limit: settings.first_limit().into(),
             baseline: None,
-            phase: Phase::Steady { rounds: 0, measured_at: f64::INFINITY },
+            phase: Phase::Filling,
             round: Round::default(),
         }
     }
@@ -97,9 +101,15 @@ impl Controller {
     fn next_phase(&mut self, round: &Round) -> Phase {
         let healthy_latency = (round.healthy_calls > 0)
             .then(|| round.healthy_seconds / f64::from(round.healthy_calls));
+        let saturated = round.peak >= self.limit();
         match self.phase {
+            Phase::Filling => Phase::Starting,
+            Phase::Starting => {
+                self.baseline = healthy_latency;
+                let steady = Phase::Steady { rounds: 0, measured_at: self.limit };
+                if saturated { self.halve() } else { steady }
+            }
             Phase::Steady { rounds, measured_at } => {
-                let saturated = round.peak >= self.limit();
                 self.steer(round, healthy_latency);
                 // A limit that has fallen far may be chasing a baseline that no longer holds.
                 let due = rounds >= ROUNDS_BETWEEN_MEASUREMENTS || self.limit < 0.6 * measured_at;

@@ -3,12 +3,14 @@
 use std::{
     future::poll_fn,
     ops::ControlFlow,
-    pin::pin,
+    pin::{Pin, pin},
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
-use staunch_core::{ByClass, ByError, Class, Classifier, Deadline, Error, WithText};
+use staunch_core::{
+    ByClass, ByError, Class, Classifier, Deadline, Error, WithText, events::Emitter,
+};
 
 use crate::{
     Attempt, Retrier,
@@ -79,24 +81,36 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
 
     /// Runs `work`, once for each attempt.
     #[inline]
-    pub fn call<T, E, F, Fut>(self, work: F) -> Run<&'a P, C, Closure<F>>
+    pub fn call<T, E, F, Fut>(
+        self,
+        work: F,
+    ) -> Calling<'a, impl Future<Output = Result<T, Error<E>>>>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
     {
-        Run::new(self.course(), Closure(work))
+        Calling {
+            events: self.steps.engine().events(),
+            run: Run::new(self.course(), Closure(work)),
+        }
     }
 
     /// As [`call`](Self::call), and `work` is told of its [`Attempt`].
     #[inline]
-    pub fn call_with<T, E, F, Fut>(self, work: F) -> Run<&'a P, C, ClosureWith<F>>
+    pub fn call_with<T, E, F, Fut>(
+        self,
+        work: F,
+    ) -> Calling<'a, impl Future<Output = Result<T, Error<E>>>>
     where
         F: FnMut(Attempt) -> Fut,
         Fut: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
     {
-        Run::new(self.course(), ClosureWith(work))
+        Calling {
+            events: self.steps.engine().events(),
+            run: Run::new(self.course(), ClosureWith(work)),
+        }
     }
 
     /// Lets you write the loop, for attempts that borrow something mutably.
@@ -116,23 +130,48 @@ impl<C> Call<'_, Retrier, C> {
     /// A running attempt cannot be cut off, but can read its limit from `Deadline::current()`.
     pub fn call_blocking<T, E>(self, mut work: impl FnMut() -> Result<T, E>) -> Result<T, Error<E>>
     where
-        C: Classifier<T, E>,
+        C: Classifier<T, E> + Clone,
     {
         /// How soon a cancellation is noticed.
         const NAP: Duration = Duration::from_millis(20);
         let mut course = self.course();
         let mut cx = Context::from_waker(Waker::noop());
         loop {
-            let attempt = Once(Some(async { work() }));
-            let polled = pin!(Run::new(&mut course, attempt)).poll_attempt(&mut cx);
-            if let Poll::Ready(Some(outcome)) = polled {
+            let mut run = pin!(Run::new(course, Once(Some(async { work() }))));
+            if let Poll::Ready(Some(outcome)) = run.as_mut().poll_attempt(&mut cx) {
                 return outcome;
             }
+            course = run.take_course();
             let (delay, since) = (course.take_pause(), Instant::now());
             while since.elapsed() < delay && !Deadline::current().is_cancelled() {
                 std::thread::sleep(delay.saturating_sub(since.elapsed()).min(NAP));
             }
         }
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// The future of a call. Its timeouts count from its first poll.
+    ///
+    /// # Cancel safety
+    /// Dropping it drops the attempt under way, gives back its place in the breaker and the
+    /// limits, and starts no other. That attempt may have taken effect.
+    #[must_use = "futures do nothing unless awaited"]
+    pub struct Calling<'a, F> {
+        // Its type is opaque. Otherwise the compiler proves the classifier's bounds afresh inside
+        // `tokio::spawn`, and fails to for an error type with a lifetime, such as a boxed one.
+        #[pin]
+        run: F,
+        pub(crate) events: &'a Emitter,
+    }
+}
+
+impl<F: Future> Future for Calling<'_, F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.project().run.poll(cx)
     }
 }
 
@@ -161,7 +200,7 @@ impl<C> Call<'_, Retrier, C> {
 #[must_use = "nothing runs until `run` is awaited"]
 pub struct Attempts<'a, P, C, T, E>(Course<&'a P, C, T, E>);
 
-impl<P: Steps, C: Classifier<T, E>, T, E> Attempts<'_, P, C, T, E> {
+impl<P: Steps, C: Classifier<T, E> + Clone, T, E> Attempts<'_, P, C, T, E> {
     /// The number of the attempt that [`run`](Self::run) makes next, from 1.
     pub fn number(&self) -> u32 {
         self.0.attempts().saturating_add(1)
@@ -170,18 +209,16 @@ impl<P: Steps, C: Classifier<T, E>, T, E> Attempts<'_, P, C, T, E> {
     /// Runs one attempt. Breaks with the call's outcome, or waits out the delay and continues.
     /// If the attempt is refused, `attempt` is dropped without being polled.
     pub async fn run(
-        mut self,
+        self,
         attempt: impl Future<Output = Result<T, E>>,
     ) -> ControlFlow<Result<T, Error<E>>, Self> {
-        let outcome = {
-            let mut run = pin!(Run::new(&mut self.0, Once(Some(attempt))));
-            poll_fn(|cx| run.as_mut().poll_attempt(cx)).await
-        };
-        if let Some(outcome) = outcome {
+        let mut run = pin!(Run::new(self.0, Once(Some(attempt))));
+        if let Some(outcome) = poll_fn(|cx| run.as_mut().poll_attempt(cx)).await {
             return ControlFlow::Break(outcome);
         }
-        poll_fn(|cx| self.0.poll_pause(cx)).await;
-        ControlFlow::Continue(self)
+        let mut course = run.take_course();
+        poll_fn(|cx| course.poll_pause(cx)).await;
+        ControlFlow::Continue(Self(course))
     }
 }
 
@@ -210,7 +247,7 @@ macro_rules! call_methods {
         pub fn call<T, E, F, Fut>(
             &self,
             work: F,
-        ) -> $crate::Run<&Self, ::staunch_core::ByClass, $crate::engine::Closure<F>>
+        ) -> $crate::Calling<'_, impl Future<Output = Result<T, $crate::Error<E>>>>
         where
             F: FnMut() -> Fut,
             Fut: Future<Output = Result<T, E>>,
@@ -224,7 +261,7 @@ macro_rules! call_methods {
         pub fn call_with<T, E, F, Fut>(
             &self,
             work: F,
-        ) -> $crate::Run<&Self, ::staunch_core::ByClass, $crate::engine::ClosureWith<F>>
+        ) -> $crate::Calling<'_, impl Future<Output = Result<T, $crate::Error<E>>>>
         where
             F: FnMut($crate::Attempt) -> Fut,
             Fut: Future<Output = Result<T, E>>,

@@ -2,49 +2,40 @@
 
 use std::{
     future::poll_fn,
-    ops::Deref,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
 };
 
 use staunch_core::{
-    Class, Classifier, Error, Stop,
+    Class, Error, Stop,
     deadline::ambient,
     events::{Emitter, Event, What},
 };
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::engine::{Run, Steps, Work};
+use crate::Calling;
 
 /// A service's own refusal is an answer, and a cancelled caller wants none.
 fn wants_fallback<E>(error: &Error<E>) -> bool {
     error.class() != Class::Permanent && error.reason() != Some(Stop::Cancelled)
 }
 
-impl<P, C, W> Run<P, C, W>
-where
-    P: Deref<Target: Steps>,
-    C: Classifier<W::Value, W::Error>,
-    W: Work,
-{
+impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     /// If the call fails, answers with `fallback`, which sees why and may hand the error back.
     /// Permanent errors and cancellations skip it.
-    pub async fn fallback<F>(
-        self,
-        fallback: impl FnOnce(Error<W::Error>) -> F,
-    ) -> Result<W::Value, Error<W::Error>>
+    pub async fn fallback<F>(self, fallback: impl FnOnce(Error<E>) -> F) -> Result<T, Error<E>>
     where
-        F: Future<Output = Result<W::Value, Error<W::Error>>>,
+        F: Future<Output = Result<T, Error<E>>>,
     {
-        let mut run = pin!(self);
-        let (outcome, gave_up) = hiding_give_ups(run.as_mut()).await;
-        or_else(outcome, gave_up, run.steps().engine().events(), fallback).await
+        let events = self.events;
+        let (outcome, gave_up) = hiding_give_ups(pin!(self)).await;
+        or_else(outcome, gave_up, events, fallback).await
     }
 
     /// If the call fails, answers with `value`. Permanent errors and cancellations are returned.
-    pub async fn fallback_value(self, value: W::Value) -> Result<W::Value, Error<W::Error>> {
+    pub async fn fallback_value(self, value: T) -> Result<T, Error<E>> {
         self.fallback(|_| std::future::ready(Ok(value))).await
     }
 }

@@ -72,6 +72,16 @@ impl<P: Deref<Target: Steps>, C, T, E> Course<P, C, T, E> {
         }
     }
 
+    /// Moves the call out, and leaves one that has not begun.
+    pub(super) fn take(&mut self) -> Self
+    where
+        P: Clone,
+        C: Clone,
+    {
+        let fresh = Self::new(self.steps.clone(), self.classifier.clone(), self.idempotent);
+        std::mem::replace(self, fresh)
+    }
+
     /// Starts the clock, if that has not been done.
     #[inline]
     pub(crate) fn start_clock(&mut self) {
@@ -85,8 +95,10 @@ impl<P: Deref<Target: Steps>, C, T, E> Course<P, C, T, E> {
     pub(super) fn check(&mut self) -> Result<(), Stop> {
         if !std::mem::replace(&mut self.begun, true) {
             self.caller = Deadline::current();
+            // A layer's clock starts in `call`, which may have been long ago.
+            let just_started = self.started.is_none();
             self.start_clock();
-            if !self.caller.can_end() {
+            if just_started && !self.caller.can_end() {
                 return Ok(());
             }
         }
@@ -196,7 +208,10 @@ impl<P: Deref<Target: Steps>, C, T, E> Course<P, C, T, E> {
         if let Some((until, alarm)) = &mut history.pause {
             // Instant failures with no delay between them must still let other tasks run.
             let turn = ready!(tokio::task::coop::poll_proceed(cx));
-            ready!(alarm.poll(*until, &self.caller, cx));
+            // tokio would round even no delay up to the next millisecond.
+            if history.delay != Some(Duration::ZERO) {
+                ready!(alarm.poll(*until, &self.caller, cx));
+            }
             turn.made_progress();
             alarm.release();
         }

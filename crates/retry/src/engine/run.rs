@@ -1,8 +1,6 @@
 //! The attempt loop.
 
 use std::{
-    borrow::BorrowMut,
-    marker::PhantomData,
     ops::Deref,
     pin::Pin,
     task::{Context, Poll, ready},
@@ -16,36 +14,28 @@ use super::{Course, Steps, Work, flight::Flight, work::Outcome};
 type TicketOf<P> = <<P as Deref>::Target as Steps>::Ticket;
 
 pin_project_lite::pin_project! {
-    /// The future of a call. Its timeouts count from its first poll.
-    ///
-    /// # Cancel safety
-    /// Dropping it drops the attempt under way, gives back its place in the breaker and the
-    /// limits, and starts no other. That attempt may have taken effect.
+    /// Attempts, and the delays between them, until the call has its outcome.
     #[must_use = "futures do nothing unless awaited"]
     #[project = Parts]
-    pub struct Run<P, C, W, K = Course<P, C, <W as Work>::Value, <W as Work>::Error>>
+    pub struct Run<P, C, W>
     where
         P: Deref,
         P::Target: Steps,
         W: Work,
-        K: BorrowMut<Course<P, C, W::Value, W::Error>>,
     {
         #[pin]
         flight: Flight<W::Future, TicketOf<P>>,
         hedge: Option<Box<Hedging<W::Future, TicketOf<P>>>>,
         work: W,
-        // Owned, or lent by a loop that the caller drives one attempt at a time.
-        course: K,
-        classifier: PhantomData<fn() -> C>,
+        course: Course<P, C, W::Value, W::Error>,
         over: bool,
     }
 
-    impl<P, C, W, K> PinnedDrop for Run<P, C, W, K>
+    impl<P, C, W> PinnedDrop for Run<P, C, W>
     where
         P: Deref,
         P::Target: Steps,
         W: Work,
-        K: BorrowMut<Course<P, C, W::Value, W::Error>>,
     {
         fn drop(this: Pin<&mut Self>) {
             this.project().abandon();
@@ -59,27 +49,24 @@ enum Hedging<F, K> {
     Over,
 }
 
-impl<P, C, W, K> Run<P, C, W, K>
+impl<P, C, W> Run<P, C, W>
 where
     P: Deref<Target: Steps>,
     C: Classifier<W::Value, W::Error>,
     W: Work,
-    K: BorrowMut<Course<P, C, W::Value, W::Error>>,
 {
     #[inline]
-    pub(crate) fn new(course: K, work: W) -> Self {
-        Self {
-            flight: Flight::default(),
-            hedge: None,
-            work,
-            course,
-            classifier: PhantomData,
-            over: false,
-        }
+    pub(crate) fn new(course: Course<P, C, W::Value, W::Error>, work: W) -> Self {
+        Self { flight: Flight::default(), hedge: None, work, course, over: false }
     }
 
-    pub(crate) fn steps(&self) -> &P::Target {
-        &self.course.borrow().steps
+    /// Takes the course back between attempts, for a loop that the caller drives.
+    pub(crate) fn take_course(self: Pin<&mut Self>) -> Course<P, C, W::Value, W::Error>
+    where
+        P: Clone,
+        C: Clone,
+    {
+        self.project().course.take()
     }
 
     /// Waits out the delay, if one is due, and runs one attempt with its hedge. `None` means that
@@ -93,7 +80,7 @@ where
         if this.hedge.is_some() {
             return this.poll_hedged(cx);
         }
-        let course = (*this.course).borrow_mut();
+        let course = &mut *this.course;
         if course.is_pausing() {
             ready!(course.poll_pause(cx));
         }
@@ -114,11 +101,10 @@ where
     }
 }
 
-impl<P, C, W, K> Parts<'_, P, C, W, K>
+impl<P, C, W> Parts<'_, P, C, W>
 where
     P: Deref<Target: Steps>,
     W: Work,
-    K: BorrowMut<Course<P, C, W::Value, W::Error>>,
 {
     /// Polls the first attempt, then its hedge. One that fails leaves the call to the other.
     #[inline(never)]
@@ -126,7 +112,7 @@ where
     where
         C: Classifier<W::Value, W::Error>,
     {
-        let course = (*self.course).borrow_mut();
+        let course = &mut *self.course;
         if self.flight.is_running()
             && let Poll::Ready(landing) = self.flight.as_mut().poll(course, self.work, cx)
         {
@@ -148,7 +134,7 @@ where
     where
         C: Classifier<W::Value, W::Error>,
     {
-        let course = (*self.course).borrow_mut();
+        let course = &mut *self.course;
         let Some(hedge) = self.hedge.as_deref_mut() else { return Poll::Pending };
         if let Hedging::Due(at, alarm) = hedge {
             ready!(alarm.poll(Some(*at), &course.caller, cx));
@@ -169,7 +155,7 @@ where
 
     #[inline]
     fn abandon(&mut self) {
-        let steps = &*(*self.course).borrow_mut().steps;
+        let steps = &*self.course.steps;
         self.flight.as_mut().abandon(steps);
         if let Some(Hedging::Sent(flight)) = self.hedge.take().as_deref_mut() {
             flight.as_mut().abandon(steps);

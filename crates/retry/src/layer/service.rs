@@ -142,7 +142,7 @@ pin_project_lite::pin_project! {
     /// The future of [`AttemptService`].
     ///
     /// # Cancel safety
-    /// As for [`Run`].
+    /// As for [`Calling`](crate::Calling).
     #[must_use = "futures do nothing unless awaited"]
     pub struct AttemptFuture<F, M> {
         #[pin]

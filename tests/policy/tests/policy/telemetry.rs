@@ -1,0 +1,140 @@
+use std::{
+    io,
+    sync::{Arc, Mutex},
+};
+
+use staunch::{
+    Class, Kind, Policy, RateLimit, Stop,
+    events::What,
+    testing::{Fault, Faults, Recorder},
+};
+use tower::{Layer, ServiceExt};
+
+use crate::support::*;
+
+async fn refused() -> io::Result<()> {
+    Err(io::Error::new(io::ErrorKind::ConnectionRefused, "card=4242\nforged line"))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retrys_event_has_the_call_the_attempt_the_delay_and_the_cause() {
+    let events = Recorder::new();
+    let policy =
+        Policy::builder("pay").retry(every(ms(7)).max_attempts(2)).listener(events.listener());
+    policy.build().unwrap().call(refused).await.unwrap_err();
+
+    let events = events.events();
+    let [_, What::Retry { call, attempt: 1, delay, cause }, _, gave_up] =
+        &events.iter().map(|event| event.what.clone()).collect::<Vec<_>>()[..]
+    else {
+        panic!("{events:?}");
+    };
+    let kind = Some(Kind::Io(io::ErrorKind::ConnectionRefused));
+    assert_eq!(
+        (*delay, cause.class, cause.kind, &cause.text),
+        (ms(7), Class::Transient, kind, &None)
+    );
+    let (call, reason) = (*call, Stop::AttemptsExhausted);
+    assert_eq!(*gave_up, What::GaveUp { call, attempts: 2, reason, may_have_taken_effect: false });
+    assert_eq!(&*events[1].source, "pay");
+}
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn logs_hold_an_errors_text_only_when_asked_and_then_on_one_line() {
+    let log = Log::default();
+    let writer = log.clone();
+    let subscriber = tracing_subscriber::fmt().with_writer(move || writer.clone()).finish();
+    let _logging = tracing::subscriber::set_default(subscriber);
+    let take = || String::from_utf8(std::mem::take(&mut log.0.lock().unwrap())).unwrap();
+
+    let policy = Policy::standard("pay");
+    policy.call(refused).await.unwrap_err();
+    let quiet = take();
+    assert!(
+        quiet.contains(r#"name="pay""#) && quiet.contains("attempt=2") && !quiet.contains("4242")
+    );
+
+    policy.log_error_text().call(refused).await.unwrap_err();
+    let full = take();
+    assert!(full.contains("4242") && full.lines().count() == 2, "{full}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn counters_show_attempts_give_ups_refusals_moves_and_overruns() {
+    let recorder = metrics_util::debugging::DebuggingRecorder::new();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    staunch::events::record_metrics();
+    staunch::events::record_metrics();
+
+    let policy = Policy::builder("counted").standard().rate_limit(RateLimit::new(4, secs(600)));
+    let policy = policy.build().unwrap();
+    policy.call(refused).await.unwrap_err();
+    // Like work that blocks its thread, this ends in the poll that moves time past its deadline.
+    let blocking = || async {
+        futures_util::FutureExt::now_or_never(tokio::time::advance(secs(11)));
+        io::Result::Ok(())
+    };
+    policy.call(blocking).await.unwrap();
+    policy.call(refused).await.unwrap_err();
+    policy.circuit().force_open();
+
+    let counters = recorder.snapshotter().snapshot().into_vec();
+    let mut counters: Vec<_> = (counters.iter())
+        .map(|(key, _, _, count)| {
+            let labels: Vec<_> = key.key().labels().map(|label| label.value()).collect();
+            format!("{} {} {count:?}", key.key().name(), labels.join(" "))
+        })
+        .collect();
+    counters.sort();
+    let expected = [
+        "staunch_attempts_total counted success Counter(1)",
+        "staunch_attempts_total counted transient Counter(3)",
+        "staunch_breaker_moves_total counted forced_open Counter(1)",
+        "staunch_give_ups_total counted attempts_exhausted Counter(1)",
+        "staunch_overruns_total counted Counter(1)",
+        "staunch_refusals_total counted rate_limited Counter(1)",
+        "staunch_retries_total counted transient Counter(2)",
+    ];
+    assert_eq!(counters, expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn faults_come_in_their_shares_and_repeat_for_a_seed() {
+    async fn run(seed: u64) -> Vec<(Option<Result<(), Fault>>, bool, bool)> {
+        let faults = Faults::new(seed).errors(0.1).hangs(0.1).lost_replies(0.1).delays(0.1, ms(50));
+        let mut outcomes = Vec::new();
+        for _ in 0..2000 {
+            let backend = Backend::instant([Ok(1)]);
+            let effect = backend.clone();
+            let service = faults.layer(tower::service_fn(move |()| {
+                drop(effect.call());
+                async { Ok(()) }
+            }));
+            let outcome = tokio::time::timeout(secs(1), service.oneshot(())).await.ok();
+            outcomes.push((outcome, backend.count() == 1, backend.age() == 50));
+        }
+        outcomes
+    }
+    let outcomes = run(1).await;
+    assert!(outcomes == run(1).await && outcomes != run(2).await);
+    for (outcome, ran) in
+        [(None, false), (Some(Err(Fault::Refused)), false), (Some(Err(Fault::ReplyLost)), true)]
+    {
+        let hit: Vec<_> = outcomes.iter().filter(|it| it.0 == outcome).collect();
+        assert!((120..250).contains(&hit.len()) && hit.iter().all(|it| it.1 == ran), "{outcome:?}");
+    }
+    assert!((120..250).contains(&outcomes.iter().filter(|it| it.2).count()));
+}
