@@ -34,6 +34,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `retry`, `breaker`, `limit`, `policy`, `idempotency` | The defaults: those parts, all in process |
+//! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `redis`, `postgres` | Those stores, for each part that is on |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |
@@ -42,6 +43,8 @@
 
 #[cfg(feature = "breaker")]
 pub use staunch_breaker::{self as breaker, Breaker, BreakerLayer, Circuit};
+#[cfg(feature = "cache")]
+pub use staunch_cache as cache;
 #[cfg(feature = "testing")]
 pub use staunch_core::testing;
 pub use staunch_core::{
@@ -53,6 +56,8 @@ pub use staunch_core::{
 pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};
 #[cfg(feature = "limit")]
 pub use staunch_limit::{self as limit, Adaptive, Bulkhead, LimitLayer, Limiter, RateLimit};
+#[cfg(feature = "lock")]
+pub use staunch_lock as lock;
 #[cfg(feature = "config")]
 pub use staunch_policy::{Policies, PolicyFile, UnknownPolicy};
 #[cfg(feature = "policy")]
