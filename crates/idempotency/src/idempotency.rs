@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::poll_immediate;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use staunch_core::events::{Emitter, Event, What};
@@ -179,9 +180,15 @@ impl Idempotency {
 
     /// One step, under the store's time limit and not the caller's.
     pub(crate) async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
-        let limit = Deadline::after(self.0.settings.store_timeout);
-        let reply = limit.detach(Deadline::never().run(self.0.store.apply(id, step))).await;
-        let reply = reply.unwrap_or(Err(StoreError::TimedOut));
+        let mut reply = Deadline::never().detach(Store::apply(&*self.0.store, id, step));
+        // A store that answers at once costs no clock and no timer.
+        let reply = match poll_immediate(&mut reply).await {
+            Some(reply) => reply,
+            None => {
+                let limit = Deadline::after(self.0.settings.store_timeout);
+                limit.detach(Deadline::never().run(reply)).await.unwrap_or(Err(StoreError::TimedOut))
+            }
+        };
         reply.inspect_err(|_| self.emit(What::StoreFailed { operation: step.action.name() }))
     }
 

@@ -211,10 +211,6 @@ impl RecordId {
     pub fn as_str(&self) -> &str {
         &self.0
     }
-
-    pub(crate) fn shared(&self) -> &Arc<str> {
-        &self.0
-    }
 }
 
 /// For stores, to read back an ID that they were given.

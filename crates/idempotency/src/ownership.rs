@@ -27,14 +27,16 @@ pub(crate) struct Ownership {
     token: Token,
     fingerprint: Fingerprint,
     window: Duration,
+    /// When the latest bid was sent; the first follows `new` at once.
     asked_at: Instant,
+    has_asked: bool,
     owed: Option<Action>,
 }
 
 impl Ownership {
     pub(crate) fn new(idempotency: Idempotency, id: RecordId, fingerprint: Fingerprint) -> Self {
         let (token, window) = (Token::random(), idempotency.0.settings.window);
-        Self { idempotency, id, token, fingerprint, window, asked_at: Instant::now(), owed: None }
+        Self { idempotency, id, token, fingerprint, window, asked_at: Instant::now(), has_asked: false, owed: None }
     }
 
     /// A bid for the right to recover this record. With no window, it vanishes when its lease ends.
@@ -76,7 +78,9 @@ impl Ownership {
 
     async fn bid(&mut self, action: Action, undo: Action) -> Result<Reply, StoreError> {
         self.owed = Some(undo);
-        self.asked_at = Instant::now();
+        if std::mem::replace(&mut self.has_asked, true) {
+            self.asked_at = Instant::now();
+        }
         let reply = self.idempotency.apply(&self.id, &self.step(action)).await;
         if !reply
             .as_ref()

@@ -120,7 +120,7 @@ impl Load {
     }
 }
 
-const SMALL: Load = first(100, 64, 20_000);
+const SMALL: Load = first(100, 64, 100_000);
 
 /// A row for each load and its target.
 fn compare(

@@ -47,7 +47,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
     fn encode(&self, value: &T) -> Result<Bytes, CodecError> {
         // The type decides what it reads back: an untagged enum takes the first variant that fits.
         // Only now, with the first value at hand, can a difference be seen.
-        let first = write::write(value, 128)?;
+        let first = write::write(value, 256)?;
         let replay: T = read::read(&first.bytes)?;
         let second = write::write(&replay, first.bytes.len())?;
         // The bytes of hash maps and sets come in any order.
@@ -120,6 +120,6 @@ mod tag {
     pub const LIST: u8 = 11;
     pub const MAP: u8 = 12;
     pub const END: u8 = 13;
-    /// This and every greater byte is the integer `byte - SMALL`.
-    pub const SMALL: u8 = 128;
+    /// This and every greater byte is the integer `byte - SMALL`, so a `Vec<u8>` barely grows.
+    pub const SMALL: u8 = 16;
 }

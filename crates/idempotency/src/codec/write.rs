@@ -48,9 +48,9 @@ impl Writer {
 
     #[inline]
     fn unsigned(&mut self, value: u128) {
-        match value {
-            ..128 => self.bytes.push(tag::SMALL + value as u8),
-            _ => self.varint(tag::UNSIGNED, value),
+        match u8::try_from(value).ok().and_then(|small| small.checked_add(tag::SMALL)) {
+            Some(byte) => self.bytes.push(byte),
+            None => self.varint(tag::UNSIGNED, value),
         }
     }
 

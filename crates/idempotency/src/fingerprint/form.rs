@@ -60,8 +60,8 @@ pub(super) struct Form {
 }
 
 impl Form {
-    pub(super) fn with_capacity(bytes: usize) -> Self {
-        Self { out: Vec::with_capacity(bytes), members: Vec::with_capacity(16), ..Self::default() }
+    pub(super) fn capacity(&self) -> usize {
+        self.out.capacity()
     }
 
     pub(super) fn bytes(&self) -> &[u8] {

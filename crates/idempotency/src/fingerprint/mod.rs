@@ -4,6 +4,7 @@ mod form;
 mod json;
 mod value;
 
+use std::cell::Cell;
 use std::fmt;
 
 use serde::{Serialize, Serializer};
@@ -12,6 +13,8 @@ use sha2::{Digest, Sha256};
 use crate::KeyError;
 pub(crate) use form::MAX_DEPTH;
 use form::{Form, Ignored};
+
+const MAX_SPARE_BYTES: usize = 32 << 10;
 
 /// What a request says, in 32 bytes. Map order and spacing do not change it; any digit does.
 ///
@@ -110,20 +113,26 @@ impl Fingerprinter {
 
     /// See [`Fingerprint::of`].
     pub fn of<T: Serialize + ?Sized>(&self, request: &T) -> Result<Fingerprint, KeyError> {
-        value::write(request, &self.ignored).map(hash)
+        hash(|form| value::write(request, form, &self.ignored))
     }
 
     /// See [`Fingerprint::of_json`].
     pub fn of_json(&self, text: impl AsRef<[u8]>) -> Result<Fingerprint, KeyError> {
-        let text = text.as_ref();
-        let mut form = Form::with_capacity(text.len() + text.len() / 8);
-        json::write(text, &mut form, Some(&self.ignored))?;
-        Ok(hash(form))
+        hash(|form| json::write(text.as_ref(), form, Some(&self.ignored)))
     }
 }
 
-fn hash(form: Form) -> Fingerprint {
-    Fingerprint(Sha256::digest(form.bytes()).into())
+fn hash(write: impl FnOnce(&mut Form) -> Result<(), KeyError>) -> Result<Fingerprint, KeyError> {
+    // For a small request, allocating the buffers would cost as much as hashing.
+    thread_local!(static SPARE: Cell<Form> = Cell::default());
+    let mut form = SPARE.try_with(Cell::take).unwrap_or_default();
+    write(&mut form)?;
+    let digest = Sha256::digest(form.bytes());
+    if form.capacity() <= MAX_SPARE_BYTES {
+        form.truncate(0);
+        let _ = SPARE.try_with(|spare| spare.set(form));
+    }
+    Ok(Fingerprint(digest.into()))
 }
 
 /// Marks a collection whose order means nothing: `#[serde(serialize_with = "as_set")]`.

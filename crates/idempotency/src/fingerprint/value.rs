@@ -10,10 +10,8 @@ pub(super) const SET_MARK: &str = "$staunch::Set";
 
 type Result<T = ()> = std::result::Result<T, KeyError>;
 
-pub(super) fn write<T: Serialize + ?Sized>(value: &T, ignored: &Ignored) -> Result<Form> {
-    let mut form = Form::with_capacity(512);
-    value.serialize(Writer { form: &mut form, ignored: Some(ignored), role: Role::Plain })?;
-    Ok(form)
+pub(super) fn write<T: Serialize + ?Sized>(value: &T, form: &mut Form, ignored: &Ignored) -> Result {
+    value.serialize(Writer { form, ignored: Some(ignored), role: Role::Plain })
 }
 
 impl ser::Error for KeyError {

@@ -58,7 +58,7 @@ fn wrap<T, R>((change, reply): (Change<T>, R), value: fn(T) -> Value) -> (Change
 }
 
 impl MemoryStore {
-    /// An empty store with room for 1 GiB, which is about two million small records.
+    /// An empty store with room for 1 GiB, which is over two million small records.
     pub fn new() -> Self {
         Self {
             table: Arc::new(Table::new()),
@@ -108,7 +108,7 @@ impl fmt::Debug for MemoryStore {
 impl Store for MemoryStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
         let limits = matches!(step.action, Action::Claim { .. }).then_some(self.limits);
-        self.table.update(id.shared(), limits, |value, now| {
+        self.table.update(id.as_str(), limits, |value, now| {
             wrap(Entry::advance(value.and_then(Value::record), step, now), Value::Record)
         })
     }
@@ -137,8 +137,8 @@ impl Store for MemoryStore {
 }
 
 /// Positions share the table with records, under a name that no user has.
-fn position_key(key: &str) -> Arc<str> {
-    format!(":state:{key}").into()
+fn position_key(key: &str) -> String {
+    format!(":state:{key}")
 }
 
 #[async_trait]

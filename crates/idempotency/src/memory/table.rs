@@ -1,11 +1,11 @@
 //! A bounded map whose entries expire, and leave in no other way unless they are removed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use hashbrown::HashTable;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -15,6 +15,9 @@ use crate::store::{Change, StoreError};
 const SHARDS: usize = 64;
 /// Each update frees up to this many expired entries, which outruns the one that it may add.
 const FREED_PER_UPDATE: usize = 16;
+
+/// An entry's share of the two indexes with their spare room, and of the allocator's headers.
+const OVERHEAD: usize = 160;
 
 pub(super) trait Weigh {
     /// The bytes that the value keeps on the heap.
@@ -38,9 +41,16 @@ pub(super) struct Table<V> {
 /// When an entry expires in nanoseconds, and a number that makes the pair unique.
 type Expiry = (u64, u64);
 
+struct Slot<V> {
+    key: Box<str>,
+    value: V,
+    expiry: Expiry,
+}
+
+/// Both indexes keep the key's hash, so that a key is hashed once and growing reads no keys.
 struct Shard<V> {
-    values: HashMap<Arc<str>, (V, Expiry)>,
-    by_expiry: BTreeMap<Expiry, Arc<str>>,
+    slots: HashTable<(u64, Box<Slot<V>>)>,
+    by_expiry: BTreeMap<Expiry, u64>,
     writes: u64,
 }
 
@@ -50,7 +60,7 @@ fn nanos(time: Duration) -> u64 {
 
 impl<V: Weigh> Table<V> {
     pub(super) fn new() -> Self {
-        let shard = |_| Shard { values: HashMap::new(), by_expiry: BTreeMap::new(), writes: 0 };
+        let shard = |_| Shard { slots: HashTable::new(), by_expiry: BTreeMap::new(), writes: 0 };
         Self {
             shards: (0..SHARDS).map(shard).map(Mutex::new).collect(),
             hasher: RandomState::new(),
@@ -64,7 +74,7 @@ impl<V: Weigh> Table<V> {
     /// refused if the table is at its `limits`.
     pub(super) fn update<R>(
         &self,
-        key: &Arc<str>,
+        key: &str,
         limits: Option<Limits>,
         decide: impl FnOnce(Option<&V>, Duration) -> (Change<V>, R),
     ) -> Result<R, StoreError> {
@@ -76,34 +86,38 @@ impl<V: Weigh> Table<V> {
         if full() {
             self.free_everywhere(FREED_PER_UPDATE);
         }
-        let mut guard = self.shards[self.hasher.hash_one(key) as usize % SHARDS].lock();
+        let hash = self.hasher.hash_one(key);
+        // The table inside uses the hash's lowest and highest bits.
+        let mut guard = self.shards[(hash >> 32) as usize % SHARDS].lock();
         let shard = &mut *guard;
         let now = self.epoch.elapsed();
         self.free(shard, now, FREED_PER_UPDATE);
 
-        let slot = shard.values.get_mut(key);
-        let live = slot.as_ref().filter(|(_, expiry)| expiry.0 > nanos(now));
-        let (change, reply) = decide(live.map(|(value, _)| value), now);
-        match change {
-            Change::Keep => {}
-            Change::Remove => self.remove(shard, key),
-            Change::Put { entry, expires } => {
-                if slot.is_none() && full() {
-                    return Err(StoreError::Full);
-                }
+        let found = shard.slots.find_mut(hash, |(same, slot)| *same == hash && *slot.key == *key);
+        let slot = found.map(|(_, slot)| slot);
+        let live = slot.as_ref().filter(|slot| slot.expiry.0 > nanos(now));
+        let (change, reply) = decide(live.map(|slot| &slot.value), now);
+        match (change, slot) {
+            (Change::Keep, _) | (Change::Remove, None) => {}
+            (Change::Remove, Some(slot)) => {
+                let expiry = slot.expiry;
+                self.remove(shard, hash, expiry);
+            }
+            (Change::Put { .. }, None) if full() => return Err(StoreError::Full),
+            (Change::Put { entry: value, expires }, slot) => {
                 shard.writes += 1;
                 let expiry = (nanos(expires), shard.writes);
-                self.bytes.fetch_add(Self::cost(key, &entry), Relaxed);
-                let stored_key = if let Some(slot) = slot {
-                    let (old, old_expiry) = std::mem::replace(slot, (entry, expiry));
-                    self.bytes.fetch_sub(Self::cost(key, &old), Relaxed);
-                    shard.by_expiry.remove(&old_expiry)
+                shard.by_expiry.insert(expiry, hash);
+                if let Some(slot) = slot {
+                    shard.by_expiry.remove(&std::mem::replace(&mut slot.expiry, expiry));
+                    self.bytes.fetch_add(value.weight().wrapping_sub(slot.value.weight()), Relaxed);
+                    slot.value = value;
                 } else {
+                    let slot = Box::new(Slot { key: key.into(), value, expiry });
                     self.entries.fetch_add(1, Relaxed);
-                    shard.values.insert(key.clone(), (entry, expiry));
-                    None
-                };
-                shard.by_expiry.insert(expiry, stored_key.unwrap_or_else(|| key.clone()));
+                    self.bytes.fetch_add(Self::cost(&slot), Relaxed);
+                    shard.slots.insert_unique(hash, (hash, slot), |(hash, _)| *hash);
+                }
             }
         }
         Ok(reply)
@@ -115,7 +129,7 @@ impl<V: Weigh> Table<V> {
             let mut shard = shard.lock();
             let now = self.epoch.elapsed();
             self.free(&mut shard, now, usize::MAX);
-            shard.values.iter().for_each(|(key, (value, _))| visit(key, value, now));
+            shard.slots.iter().for_each(|(_, slot)| visit(&slot.key, &slot.value, now));
         }
     }
 
@@ -124,10 +138,8 @@ impl<V: Weigh> Table<V> {
         self.entries.load(Relaxed)
     }
 
-    /// Counts the slots twice, for the room that both maps keep spare.
-    fn cost(key: &str, value: &V) -> usize {
-        let slots = size_of::<(Arc<str>, (V, Expiry))>() + size_of::<(Expiry, Arc<str>)>();
-        2 * slots + key.len() + value.weight()
+    fn cost(slot: &Slot<V>) -> usize {
+        OVERHEAD + size_of::<Slot<V>>() + slot.key.len() + slot.value.weight()
     }
 
     fn free_everywhere(&self, most_per_shard: usize) {
@@ -137,20 +149,22 @@ impl<V: Weigh> Table<V> {
 
     fn free(&self, shard: &mut Shard<V>, now: Duration, most: usize) {
         for _ in 0..most {
-            let first = shard.by_expiry.first_entry().filter(|first| first.key().0 <= nanos(now));
-            let Some(key) = first.map(|first| first.remove()) else { break };
-            self.remove(shard, &key);
+            match shard.by_expiry.first_key_value() {
+                Some((&expiry, &hash)) if expiry.0 <= nanos(now) => self.remove(shard, hash, expiry),
+                _ => break,
+            }
         }
     }
 
-    fn remove(&self, shard: &mut Shard<V>, key: &str) {
-        if let Some((value, expiry)) = shard.values.remove(key) {
-            shard.by_expiry.remove(&expiry);
+    fn remove(&self, shard: &mut Shard<V>, hash: u64, expiry: Expiry) {
+        shard.by_expiry.remove(&expiry);
+        if let Ok(found) = shard.slots.find_entry(hash, |(_, slot)| slot.expiry == expiry) {
+            let ((_, slot), _) = found.remove();
             self.entries.fetch_sub(1, Relaxed);
-            self.bytes.fetch_sub(Self::cost(key, &value), Relaxed);
+            self.bytes.fetch_sub(Self::cost(&slot), Relaxed);
         }
-        if shard.values.capacity() > 8 * shard.values.len().max(64) {
-            shard.values.shrink_to(2 * shard.values.len());
+        if shard.slots.capacity() > 8 * shard.slots.len().max(64) {
+            shard.slots.shrink_to(2 * shard.slots.len(), |(hash, _)| *hash);
         }
     }
 }

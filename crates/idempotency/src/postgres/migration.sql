@@ -4,8 +4,8 @@ CREATE TABLE IF NOT EXISTS staunch_idempotency (
     format      smallint    NOT NULL,
     owner       bytea       NOT NULL,
     fingerprint bytea       NOT NULL,
-    -- 'pending' is running until lease_ends, and in doubt after it.
-    state       text        NOT NULL CHECK (state IN ('pending', 'done', 'unstorable')),
+    -- 'done', 'unstorable' or 'pending', which is running until lease_ends and in doubt after it.
+    state       text        NOT NULL,
     payload     bytea       NOT NULL,
     lease_ends  timestamptz NOT NULL,
     expires     timestamptz NOT NULL

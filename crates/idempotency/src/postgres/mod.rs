@@ -147,28 +147,33 @@ async fn apply(
             ((state, payload.as_bytes()), Duration::ZERO, true, None)
         }
     };
+    let write = |sql: &'static str| {
+        let query = sqlx::query(sql).bind(id.as_str()).bind(step.owner.0);
+        let query = query.bind(step.fingerprint.digest()).bind(state).bind(payload);
+        query.bind(lease.as_secs_f64()).bind(step.window.as_secs_f64())
+    };
+    let mut expects_record = !matches!(step.action, Action::Claim { .. });
     for _ in 0..TRIES {
-        let row = sqlx::query(include_str!("write.sql"))
-            .bind(id.as_str())
-            .bind(step.owner.0)
-            .bind(step.fingerprint.digest())
-            .bind(state)
-            .bind(payload)
-            .bind(lease.as_secs_f64())
-            .bind(step.window.as_secs_f64())
-            .bind(if_absent)
-            .bind(replaces.map(|(from, _)| from.0))
-            .bind(replaces.map(|(_, settled)| settled.as_secs_f64()))
-            .fetch_one(&mut *connection)
-            .await?;
-        if row.try_get("written")? {
+        if expects_record {
+            let update = write(include_str!("update.sql"))
+                .bind(replaces.map(|(from, _)| from.0))
+                .bind(replaces.map(|(_, settled)| settled.as_secs_f64()));
+            if update.execute(&mut *connection).await?.rows_affected() > 0 {
+                return Ok(Reply::Applied);
+            } else if !if_absent {
+                return read(connection, id).await;
+            }
+        }
+        let row = write(include_str!("create.sql")).fetch_one(&mut *connection).await?;
+        if row.try_get("created")? {
             return Ok(Reply::Applied);
         }
-        if !row.try_get("allowed")? {
-            let record = record(&row)?;
-            let mine = record.as_ref().is_some_and(|record| record.owner == step.owner);
-            let repeat = mine && matches!(step.action, Action::Complete(_));
-            return Ok(if repeat { Reply::Applied } else { Reply::Refused(record) });
+        let Some(record) = record(&row)? else { continue };
+        match (record.owner == step.owner, &record.state, &step.action) {
+            (false, ..) | (_, State::Done(_), Action::Claim { .. }) => return Ok(Reply::Refused(Some(record))),
+            // This token made the record, so the step is a repeat.
+            (true, State::Done(_), _) => return Ok(Reply::Applied),
+            (true, ..) => expects_record = true,
         }
     }
     Err(StoreError::backend("the record changed under each of many tries to write it"))

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use staunch_redis::driver::Value;
+use smallvec::SmallVec;
+use staunch_redis::driver::{Cmd, RedisWrite, ToRedisArgs, Value};
 use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
 
 use crate::Fingerprint;
@@ -18,6 +19,7 @@ use crate::store::{
 /// When memory is full, new keys are refused, and work that has begun is still recorded.
 static CLAIM: Script = Script::new(1, include_str!("record.lua"));
 static FINISH: Script = Script::new(1, include_str!("record.lua")).even_when_full();
+static IF_PENDING: Script = Script::new(1, include_str!("pending.lua"));
 static SHIFT: Script = Script::new(1, include_str!("position.lua"));
 
 const RECORDS: &str = "staunch:idem:";
@@ -85,7 +87,7 @@ impl RedisStore {
 
     /// Reads a record without fetching the result of a done one.
     async fn if_in_doubt(&self, key: &str) -> Result<Option<(RecordId, Record)>, StoreError> {
-        let call = self.redis.step(&CLAIM).arg(key).arg("l").arg("").arg("");
+        let call = self.redis.step(&IF_PENDING).arg(key);
         Ok(match reply(call.run().await?) {
             Some(Reply::Refused(Some(record @ Record { state: State::InDoubt { .. }, .. }))) => {
                 key.strip_prefix(RECORDS).map(|id| (id.into(), record))
@@ -110,15 +112,30 @@ fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// The layout is described at the head of record.lua.
-fn encode(step: &Step) -> Vec<u8> {
-    let mut window = itoa::Buffer::new();
-    let (state, tail) = match &step.action {
-        Action::Complete(Payload::Value(bytes)) => (VALUE, &bytes[..]),
-        Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
-        _ => (PENDING, window.format(millis(step.window)).as_bytes()),
-    };
-    [&[FORMAT, state][..], &step.owner.0, step.fingerprint.digest(), tail].concat()
+/// Joins the parts of an argument, on the stack unless they are large.
+struct Joined<'a, const N: usize>([&'a [u8]; N]);
+
+impl<const N: usize> ToRedisArgs for Joined<'_, N> {
+    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
+        let mut joined = SmallVec::<[u8; 512]>::with_capacity(self.0.iter().map(|part| part.len()).sum());
+        self.0.iter().for_each(|part| joined.extend_from_slice(part));
+        out.write_arg(&joined);
+    }
+}
+
+/// The record that a step would write. The layout is described at the head of record.lua.
+struct Encoded<'a>(&'a Step);
+
+impl ToRedisArgs for Encoded<'_> {
+    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
+        let (Self(step), mut window) = (self, itoa::Buffer::new());
+        let (state, tail) = match &step.action {
+            Action::Complete(Payload::Value(bytes)) => (VALUE, &bytes[..]),
+            Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
+            _ => (PENDING, window.format(millis(step.window)).as_bytes()),
+        };
+        Joined([&[FORMAT, state], &step.owner.0, step.fingerprint.digest(), tail]).write_redis_args(out);
+    }
 }
 
 fn decode(stored: Vec<u8>, ttl: Option<i64>) -> Option<Record> {
@@ -174,10 +191,30 @@ impl Store for RedisStore {
             Action::Release => (&FINISH, b"x", Duration::ZERO, 0),
             Action::Read => (&CLAIM, b"g", Duration::ZERO, 0),
         };
-        let call = self.redis.step(script).wait_for_replicas(replicas);
-        let call = call.arg([RECORDS, id.as_str()].concat()).arg(action).arg(encode(step));
+        let key = Joined([RECORDS.as_bytes(), id.as_str().as_bytes()]);
         let ttl = millis(lease).saturating_add(millis(step.window)).max(1);
-        reply(call.arg(ttl).run().await?).ok_or(StoreError::Unreadable)
+        let mut was_sent = false;
+        if action == b"c" && replicas == 0 {
+            // A new key and a replay need no logic, and cost the server a third less without a
+            // script. In every other case this changes nothing, and the script decides.
+            let mut set = Cmd::with_capacity(7, id.as_str().len() + 112);
+            set.arg("SET").arg(&key).arg(Encoded(step)).arg("NX").arg("GET").arg("PX").arg(ttl);
+            match self.redis.command(&set).await {
+                Ok(Value::Nil) => return Ok(Reply::Applied),
+                Ok(Value::BulkString(old)) if old.get(1) != Some(&PENDING) => {
+                    return reply(Value::BulkString(old)).ok_or(StoreError::Unreadable);
+                }
+                Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error.into()),
+                _ => was_sent = true,
+            }
+        }
+        let call = self.redis.step(script).wait_for_replicas(replicas);
+        match call.arg(key).arg(action).arg(Encoded(step)).arg(ttl).run().await {
+            Ok(value) => reply(value).ok_or(StoreError::Unreadable),
+            // The pending record that SET met may be its own, from before a lost reply.
+            Err(error) if was_sent && !error.may_have_applied() => Err(StoreError::backend(error)),
+            Err(error) => Err(error.into()),
+        }
     }
 
     async fn in_doubt(
@@ -224,7 +261,7 @@ impl MachineStore for RedisStore {
     }
 
     async fn state(&self, key: &str) -> Result<Option<String>, StoreError> {
-        let get = staunch_redis::driver::Cmd::get([POSITIONS, key].concat());
+        let get = Cmd::get([POSITIONS, key].concat());
         let state = |stored: Vec<u8>| {
             let (&[FORMAT, length], rest) = stored.split_first_chunk()? else { return None };
             String::from_utf8(rest.get(..length.into())?.to_vec()).ok()

@@ -1,8 +1,8 @@
 -- One step on one idempotency record. `Entry::advance` in record.rs is the definition.
 --
 -- key     the record's key
--- action  'c' claim, 'r' renew, 'd' complete, 'x' release, 'g' read, 'l' read only if pending, or
---         for a take-over 't', the old owner's token (16 bytes) and the settling delay in ms
+-- action  'c' claim, 'r' renew, 'd' complete, 'x' release, 'g' read, or for a take-over
+--         't', the old owner's token (16 bytes) and the settling delay in ms
 -- new     the record to write, which also names the asker
 -- ttl     ms until the new record expires
 -- Reply   1 if applied. If refused, the record as it is: nil, a done record,
@@ -14,43 +14,33 @@
 local call, sub = redis.call, string.sub
 local PENDING = '\1p'
 
-local function ms_in_doubt(key, record)
-  return tonumber(sub(record, 51)) - call('PTTL', key)
+-- One read serves all the steps of a script call. Each write keeps this table true.
+local records, found = {}, call('MGET', unpack(KEYS))
+for i, key in ipairs(KEYS) do
+  records[key] = found[i]
 end
 
 return function(key, action, new, ttl)
-  local old
-  if action == 'c' then
-    old = redis.pcall('SET', key, new, 'NX', 'GET', 'PX', ttl)
-    if not old then return 1 end
-    if type(old) == 'table' then
-      -- With memory full, SET fails even for a key that exists. Replays must go on.
-      local refusal = old
-      old = call('GET', key)
-      if not old then return refusal end
-    end
-  elseif action == 'l' then
-    return call('GETRANGE', key, 0, 1) == PENDING and { call('GET', key), call('PTTL', key) }
-  else
-    old = call('GET', key)
-  end
-
-  local write
+  local old, allowed = records[key], false
   if not old then
-    write = action == 'd'
+    allowed = action == 'c' or action == 'd'
   elseif sub(old, 1, 2) ~= PENDING then
-    if action == 'd' and sub(old, 3, 18) == sub(new, 3, 18) then return 1 end
-    return old
+    return action == 'd' and sub(old, 3, 18) == sub(new, 3, 18) and 1 or old
   elseif sub(old, 3, 18) == sub(new, 3, 18) then
-    if action == 'x' then return call('DEL', key) end
-    write = action ~= 'g'
-  elseif sub(action, 2, 17) == sub(old, 3, 18) then
-    write = ms_in_doubt(key, old) >= tonumber(sub(action, 18))
+    allowed = action ~= 'g'
+  elseif sub(old, 3, 18) == sub(action, 2, 17) then
+    local ms_in_doubt = tonumber(sub(old, 51)) - call('PTTL', key)
+    allowed = ms_in_doubt >= tonumber(sub(action, 18))
   end
 
-  if write then
-    call('SET', key, new, 'PX', ttl)
-    return 1
+  if not allowed then
+    return old and { old, call('PTTL', key) }
+  elseif action == 'x' then
+    call('DEL', key)
+    records[key] = false
+  else
+    call('PSETEX', key, ttl, new)
+    records[key] = new
   end
-  return old and { old, call('PTTL', key) }
+  return 1
 end

@@ -54,7 +54,7 @@ fn the_stored_bytes_are_the_documented_ones() {
         Plain::Newtype(None),
     );
     let stored =
-        b"\x01\x0b\x00\x01\x03\x85\x06\x00\x07\0\0\x80\x3f\x08\0\0\0\0\0\0\xf0\x3f\x0a\x01x\
+        b"\x01\x0b\x00\x01\x03\x15\x06\x00\x07\0\0\x80\x3f\x08\0\0\0\0\0\0\xf0\x3f\x0a\x01x\
                    \x09\x04Unit\x0c\x09\x07Newtype\x03\x0d\x0d";
     assert_eq!(Serde.encode(&rest).unwrap(), stored[..]);
     assert_eq!(Serde.decode(Bytes::from_static(stored)), Ok(rest));
@@ -76,7 +76,7 @@ fn floats_come_back_bit_for_bit() {
 
 #[test]
 fn what_json_loses_comes_back() {
-    comes_back((u128::MAX, i128::MIN, u64::MAX, i64::MIN, 5u128, -5i128, 127u8, 128u8));
+    comes_back((u128::MAX, i128::MIN, u64::MAX, i64::MIN, 5u128, -5i128, 239u8, 240u8));
     comes_back([None, Some(None), Some(Some(())), Some(Some(()))]);
     comes_back(Some(Value::Null));
     comes_back(BTreeMap::from([((1, 'x'), vec![0u8, 255]), ((2, 'é'), vec![])]));

@@ -43,7 +43,7 @@ async fn only_expired_rows_are_purged_and_a_later_format_is_left_alone() {
     let calls = Idempotency::new("charge", store.clone());
     calls.run(&key(), || runs.run()).await.unwrap();
     let row = "SELECT count(*) FROM staunch_idempotency
-        WHERE (id, format, state, payload) = ('charge::order-17', 1, 'done', '\\x0181')";
+        WHERE (id, format, state, payload) = ('charge::order-17', 1, 'done', '\\x0111')";
     assert_eq!(count(&pool, row).await, 1);
 
     let expired = "INSERT INTO staunch_idempotency

@@ -187,10 +187,10 @@ async fn the_stored_layout_is_the_documented_one_and_a_later_one_is_left_alone()
     put_in_doubt(&calls, &key).await;
     assert_eq!(stored().await, b"\x01p86400000");
     calls.safe_to_rerun().run(&key, || runs.run()).await.unwrap();
-    assert_eq!(stored().await, b"\x01v\x01\x81");
+    assert_eq!(stored().await, b"\x01v\x01\x11");
     server.execute(&["SETRANGE", name, "0", "\x02"]).await;
     assert!(matches!(replayed(&calls, &key).await, Err(Error::Store(StoreError::Unreadable))));
-    assert_eq!(stored().await, b"\x02v\x01\x81");
+    assert_eq!(stored().await, b"\x02v\x01\x11");
 
     StateMachine::builder("order", "new").build(store).unwrap().start("17").await.unwrap();
     let position: Vec<u8> = server.query(&["GET", "staunch:state:order:17"]).await;
