@@ -186,7 +186,10 @@ impl Idempotency {
             Some(reply) => reply,
             None => {
                 let limit = Deadline::after(self.0.settings.store_timeout);
-                limit.detach(Deadline::never().run(reply)).await.unwrap_or(Err(StoreError::TimedOut))
+                limit
+                    .detach(Deadline::never().run(reply))
+                    .await
+                    .unwrap_or(Err(StoreError::TimedOut))
             }
         };
         reply.inspect_err(|_| self.emit(What::StoreFailed { operation: step.action.name() }))

@@ -36,7 +36,16 @@ pub(crate) struct Ownership {
 impl Ownership {
     pub(crate) fn new(idempotency: Idempotency, id: RecordId, fingerprint: Fingerprint) -> Self {
         let (token, window) = (Token::random(), idempotency.0.settings.window);
-        Self { idempotency, id, token, fingerprint, window, asked_at: Instant::now(), has_asked: false, owed: None }
+        Self {
+            idempotency,
+            id,
+            token,
+            fingerprint,
+            window,
+            asked_at: Instant::now(),
+            has_asked: false,
+            owed: None,
+        }
     }
 
     /// A bid for the right to recover this record. With no window, it vanishes when its lease ends.

@@ -10,7 +10,11 @@ pub(super) const SET_MARK: &str = "$staunch::Set";
 
 type Result<T = ()> = std::result::Result<T, KeyError>;
 
-pub(super) fn write<T: Serialize + ?Sized>(value: &T, form: &mut Form, ignored: &Ignored) -> Result {
+pub(super) fn write<T: Serialize + ?Sized>(
+    value: &T,
+    form: &mut Form,
+    ignored: &Ignored,
+) -> Result {
     value.serialize(Writer { form, ignored: Some(ignored), role: Role::Plain })
 }
 

@@ -150,7 +150,9 @@ impl<V: Weigh> Table<V> {
     fn free(&self, shard: &mut Shard<V>, now: Duration, most: usize) {
         for _ in 0..most {
             match shard.by_expiry.first_key_value() {
-                Some((&expiry, &hash)) if expiry.0 <= nanos(now) => self.remove(shard, hash, expiry),
+                Some((&expiry, &hash)) if expiry.0 <= nanos(now) => {
+                    self.remove(shard, hash, expiry)
+                }
                 _ => break,
             }
         }

@@ -170,7 +170,9 @@ async fn apply(
         }
         let Some(record) = record(&row)? else { continue };
         match (record.owner == step.owner, &record.state, &step.action) {
-            (false, ..) | (_, State::Done(_), Action::Claim { .. }) => return Ok(Reply::Refused(Some(record))),
+            (false, ..) | (_, State::Done(_), Action::Claim { .. }) => {
+                return Ok(Reply::Refused(Some(record)));
+            }
             // This token made the record, so the step is a repeat.
             (true, State::Done(_), _) => return Ok(Reply::Applied),
             (true, ..) => expects_record = true,

@@ -117,7 +117,8 @@ struct Joined<'a, const N: usize>([&'a [u8]; N]);
 
 impl<const N: usize> ToRedisArgs for Joined<'_, N> {
     fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
-        let mut joined = SmallVec::<[u8; 512]>::with_capacity(self.0.iter().map(|part| part.len()).sum());
+        let mut joined =
+            SmallVec::<[u8; 512]>::with_capacity(self.0.iter().map(|part| part.len()).sum());
         self.0.iter().for_each(|part| joined.extend_from_slice(part));
         out.write_arg(&joined);
     }
@@ -134,7 +135,8 @@ impl ToRedisArgs for Encoded<'_> {
             Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
             _ => (PENDING, window.format(millis(step.window)).as_bytes()),
         };
-        Joined([&[FORMAT, state], &step.owner.0, step.fingerprint.digest(), tail]).write_redis_args(out);
+        Joined([&[FORMAT, state], &step.owner.0, step.fingerprint.digest(), tail])
+            .write_redis_args(out);
     }
 }
 

@@ -1,11 +1,13 @@
 //! Cases that hold on every store. Each store's module runs them all.
 
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, TimedOut};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use staunch_core::Class;
 use staunch_idempotency::{Error, Fingerprint, Idempotency, Key, Recovery, Store, testing};
+use staunch_policy::Policy;
+use staunch_retry::Retry;
 use testkit::{Worker, wait_until, worker};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -110,15 +112,17 @@ async fn a_refused_shipment_after_a_charge_leaves_doubt(store: Shared) {
 
 async fn all_or_nothing_work_that_was_refused_frees_the_key(store: Shared) {
     let (_, calls) = Link::with_calls(store);
-    let result = calls.all_or_nothing().run(&key(), refused::<u32>).await;
-    assert!(matches!(result, Err(Error::Failed { in_doubt: false, .. })));
-    assert_eq!(status(&calls, &key()).await, None);
-
-    // The last attempt was refused, but an earlier one timed out.
-    let failure = staunch_core::Failure::from(Class::Transient).in_doubt(true);
-    let work = || async { Err::<u32, _>(staunch_core::Error::failed((), failure)) };
-    calls.all_or_nothing().run(&key(), work).await.unwrap_err();
-    assert!(is_in_doubt(&calls, &key()).await);
+    let retry = Retry::new().max_attempts(3);
+    let payments = Policy::builder("payments").retry(retry).build().unwrap();
+    // Refusals after a timeout do not undo the doubt that it left.
+    for (first, in_doubt) in [(ConnectionRefused, false), (TimedOut, true)] {
+        let mut failures = vec![ConnectionRefused, ConnectionRefused, first];
+        let attempt = || std::future::ready(io::Result::<u32>::Err(failures.pop().unwrap().into()));
+        let work = || payments.idempotent().call(attempt);
+        calls.all_or_nothing().run(&key(), work).await.unwrap_err();
+        assert!(failures.is_empty());
+        assert_eq!(status(&calls, &key()).await.is_some(), in_doubt);
+    }
 }
 
 async fn work_that_outlasts_three_leases_runs_once(store: Shared) {
@@ -143,7 +147,7 @@ async fn pause_an_owner(store: &Shared) -> (Link, Idempotency, Held) {
 
 async fn an_owner_that_was_taken_over_can_neither_overwrite_nor_delete(store: Shared) {
     for heir_is_done in [false, true] {
-        for ending in [Ok(1), refused().await, Err(io::ErrorKind::TimedOut.into())] {
+        for ending in [Ok(1), refused().await, Err(TimedOut.into())] {
             let (link, calls, (end, old_owner)) = pause_an_owner(&store).await;
             calls.resolve(&key(), Recovery::<u32>::NeverHappened).await.unwrap();
             let (end_heir, heir) = hold(&calls).await;
