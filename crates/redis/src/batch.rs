@@ -1,14 +1,15 @@
 //! Puts the steps that wait at the same moment into shared script calls.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use redis::{Arg, Cmd, ServerErrorKind, Value, cluster_routing::Slot};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use redis::{Arg, Cmd, RedisWrite, ServerErrorKind, Value, cluster_routing::Slot};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Error, ErrorKind, Script,
     link::{Link, Request, decode},
+    places::Place,
 };
 
 /// Small enough that the server works on one call while this process reads the last one's reply,
@@ -19,13 +20,14 @@ const MAX_BYTES: usize = 64 * 1024;
 pub(crate) const HEADER: usize = 3;
 
 pub(crate) struct Waiting {
-    pub script: &'static Script,
+    /// `None` for a plain command.
+    pub script: Option<&'static Script>,
     /// The call that would run this step alone.
     pub command: Cmd,
     pub replicas: usize,
     pub reply: oneshot::Sender<Result<Value, Error>>,
     /// Bounds the queue: the step counts as waiting until it leaves, even if its caller has gone.
-    pub _place: OwnedSemaphorePermit,
+    pub place: Place,
 }
 
 impl Waiting {
@@ -34,7 +36,7 @@ impl Waiting {
     }
 }
 
-fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
     command.args_iter().map(|word| if let Arg::Simple(bytes) = word { bytes } else { &[] })
 }
 
@@ -63,20 +65,42 @@ impl Lane {
             let one_round_at_a_time = self.replica_wait.is_some() && !self.cluster;
             let mut calls = FuturesUnordered::new();
             let mut steps = Vec::new();
+            let mut answered = VecDeque::<Answered>::new();
             loop {
+                // Starts the new calls, and collects those that have ended.
+                while let Poll::Ready(Some(call)) =
+                    poll_fn(|cx| Poll::Ready(calls.poll_next_unpin(cx))).await
+                {
+                    answered.push_back(call);
+                }
                 let open = calls.is_empty() || !one_round_at_a_time;
-                tokio::select! {
-                    biased;
-                    Some(()) = calls.next() => {}
-                    first = queue.recv(), if open => {
-                        let Some(first) = first else { break };
-                        steps.push(first);
-                        // Lets the tasks that are ready to run add their steps. No timer is
-                        // involved, so an idle runtime comes straight back.
-                        tokio::task::yield_now().await;
-                        steps.extend(std::iter::from_fn(|| queue.try_recv().ok()));
-                        calls.extend(self.group(&mut steps).into_iter().map(|batch| self.run(batch)));
+                // Callers are woken a batch at a time. Their next steps then keep the server busy
+                // while this process attends to the rest, instead of each waiting for the other.
+                let mut woken = 0;
+                while woken < MAX_STEPS / 2
+                    && let Some(call) = answered.pop_front()
+                {
+                    woken += call.wake_callers();
+                }
+                if answered.is_empty() {
+                    tokio::select! {
+                        biased;
+                        first = queue.recv(), if open => match first {
+                            Some(first) => steps.push(first),
+                            None => return,
+                        },
+                        Some(call) = calls.next() => {
+                            answered.push_back(call);
+                            continue;
+                        }
                     }
+                }
+                // Lets the tasks that are ready to run add their steps. No timer is involved, so an
+                // idle runtime comes straight back.
+                tokio::task::yield_now().await;
+                if open {
+                    steps.extend(std::iter::from_fn(|| queue.try_recv().ok()));
+                    calls.extend(self.group(&mut steps).into_iter().map(|batch| self.run(batch)));
                 }
             }
         });
@@ -85,16 +109,20 @@ impl Lane {
 
     fn group(&self, steps: &mut Vec<Waiting>) -> Vec<Batch> {
         let mut batches = Vec::<Batch>::new();
-        let mut filling = HashMap::new();
+        let mut filling = ahash::HashMap::<_, usize>::default();
         for step in steps.drain(..).filter(|step| !step.reply.is_closed()) {
             // Every key's slot, so that a step whose keys disagree is refused alone.
             let slots: Vec<_> = match self.cluster {
-                true => step.words().take(step.script.keys).map(Slot::for_key).collect(),
+                true => step
+                    .words()
+                    .take(step.script.map_or(0, |script| script.keys))
+                    .map(Slot::for_key)
+                    .collect(),
                 false => Vec::new(),
             };
-            let script = std::ptr::from_ref(step.script).addr();
+            let script = step.script.map(|script| std::ptr::from_ref(script).addr());
             let shape = (script, step.command.args_iter().len(), step.replicas, slots);
-            let bytes: usize = step.words().map(<[u8]>::len).sum();
+            let bytes: usize = words(&step.command).map(<[u8]>::len).sum();
             let index = filling.entry(shape).or_insert(usize::MAX);
             let has_room =
                 |batch: &Batch| batch.steps.len() < MAX_STEPS && batch.bytes + bytes <= MAX_BYTES;
@@ -108,30 +136,59 @@ impl Lane {
         batches
     }
 
-    async fn run(&self, Batch { steps, bytes }: Batch) {
-        let Some(&Waiting { script, replicas, ref command, .. }) = steps.first() else { return };
-        let wait = self.replica_wait.map(|limit| (replicas, limit));
-        let merged;
-        let command = if steps.len() == 1 && wait.is_none() {
-            command
-        } else {
-            let mut all = Cmd::with_capacity(command.args_iter().len() * steps.len(), bytes + 64);
-            all.arg("EVALSHA").arg(&script.program(wait.is_some()).hash);
-            all.arg(script.keys * steps.len());
-            let keys = steps.iter().flat_map(|step| step.words().take(script.keys));
-            let args = steps.iter().flat_map(|step| step.words().skip(script.keys));
-            keys.chain(args).for_each(|word| _ = all.arg(word));
-            merged = all;
-            &merged
+    async fn run(&self, Batch { mut steps, bytes }: Batch) -> Answered {
+        let replies = match steps.first().and_then(|step| step.script) {
+            Some(script) => self.run_script(script, &steps, bytes).await,
+            None => self.run_plain(&mut steps).await,
         };
-        let mut replies = evaluate(&self.link, script, command, wait).await.map(Vec::into_iter);
-        for step in steps {
-            let reply = match &mut replies {
+        Answered { steps, replies }
+    }
+
+    async fn run_script(
+        &self,
+        script: &Script,
+        steps: &[Waiting],
+        bytes: usize,
+    ) -> Result<Vec<Value>, Error> {
+        let wait = self.replica_wait.map(|limit| (steps[0].replicas, limit));
+        if let ([only], None) = (steps, wait) {
+            return evaluate(&self.link, script, &only.command, None).await;
+        }
+        let mut all =
+            Cmd::with_capacity(steps[0].command.args_iter().len() * steps.len(), bytes + 64);
+        all.arg("EVALSHA").arg(&script.program(wait.is_some()).hash).arg(script.keys * steps.len());
+        let keys = steps.iter().flat_map(|step| step.words().take(script.keys));
+        let args = steps.iter().flat_map(|step| step.words().skip(script.keys));
+        keys.chain(args).for_each(|word| all.write_arg(word));
+        evaluate(&self.link, script, &all, wait).await
+    }
+
+    /// Plain commands share a write, a timer and a wake-up.
+    async fn run_plain(&self, steps: &mut [Waiting]) -> Result<Vec<Value>, Error> {
+        let mut all = redis::Pipeline::with_capacity(steps.len());
+        steps.iter_mut().for_each(|step| _ = all.add_command(std::mem::take(&mut step.command)));
+        let replies = self.link.call(Request::Together(&all)).await?;
+        replies.into_sequence().map_err(|_| Error::unexpected_reply())
+    }
+}
+
+struct Answered {
+    steps: Vec<Waiting>,
+    replies: Result<Vec<Value>, Error>,
+}
+
+impl Answered {
+    fn wake_callers(self) -> usize {
+        let (count, mut replies) = (self.steps.len(), self.replies.map(Vec::into_iter));
+        for Waiting { reply, place, .. } in self.steps {
+            // First, so that the caller's next step does not take this one for company.
+            drop(place);
+            let _ = reply.send(match &mut replies {
                 Ok(replies) => replies.next().ok_or_else(Error::unexpected_reply),
                 Err(error) => Err(error.clone()),
-            };
-            let _ = step.reply.send(reply);
+            });
         }
+        count
     }
 }
 

@@ -1,12 +1,16 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use redis::{Cmd, FromRedisValue, ToRedisArgs, Value, aio::ConnectionLike};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, oneshot, watch},
+};
 
 use crate::{
     Builder, Error, ErrorKind, Script,
     batch::{self, Lane, Waiting},
     link::{Connection, Link, Request, decode},
+    places::{Place, Places},
     topology::Topology,
 };
 
@@ -26,8 +30,8 @@ pub(crate) struct Inner {
     /// Changes each time that the Sentinels name another primary.
     pub failovers: watch::Sender<()>,
     cluster: bool,
-    places: Arc<Semaphore>,
-    max_waiting: usize,
+    places: Arc<Places>,
+    runtime: Handle,
     queue: mpsc::UnboundedSender<Waiting>,
     replicated_queue: mpsc::UnboundedSender<Waiting>,
 }
@@ -70,7 +74,6 @@ impl Redis {
         let timeout = settings.timeout;
         let link = Link::new(topology.clone(), Some(connection), timeout);
         let replicated = Link::new(topology.clone(), None, timeout);
-        let max_waiting = settings.max_waiting.min(Semaphore::MAX_PERMITS);
         let lane = |link: &Arc<Link>, replica_wait| {
             Lane { link: Arc::clone(link), cluster, replica_wait }.spawn()
         };
@@ -78,12 +81,12 @@ impl Redis {
             queue: lane(&link, None),
             replicated_queue: lane(&replicated, Some(timeout / 2)),
             failovers: watch::Sender::new(()),
-            places: Arc::new(Semaphore::new(max_waiting)),
+            places: Places::new(settings.max_waiting, cluster),
+            runtime: Handle::current(),
             topology,
             link,
             timeout,
             cluster,
-            max_waiting,
         });
         if let Some(topology) = inner.topology.clone().filter(|found| found.has_sentinels()) {
             // A replaced primary goes on accepting writes, and losing them, until a Sentinel
@@ -113,6 +116,11 @@ impl Redis {
         self.0.cluster
     }
 
+    /// The runtime that this handle depends on, and so the place for tasks that need the handle.
+    pub fn runtime(&self) -> &Handle {
+        &self.0.runtime
+    }
+
     /// How many calls this handle has sent a second time. A step that leaves no trace cannot
     /// recognise its repeat, but its caller can see whether this number moved meanwhile.
     pub fn resends(&self) -> u64 {
@@ -128,15 +136,20 @@ impl Redis {
 
     /// Sends a plain command. It must be safe to send twice, and must not block.
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
-        let _place = self.take_place()?;
+        let _place = self.0.places.take(None)?;
         decode(self.0.link.call(Request::One(command)).await?)
     }
 
-    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
-        Arc::clone(&self.0.places).try_acquire_owned().map_err(|_| {
-            let limit = self.0.max_waiting;
-            Error::new(ErrorKind::Overloaded, format_args!("{limit} calls are waiting for Redis"))
-        })
+    /// Like [`command`](Self::command), but commands that wait at the same moment travel together.
+    pub async fn pipelined<T: FromRedisValue>(&self, command: Cmd) -> Result<T, Error> {
+        let (inner, place) = (&*self.0, self.0.places.take(None)?);
+        // A Cluster's pipeline goes to one node.
+        if inner.cluster || place.alone {
+            return decode(Box::pin(inner.link.call(Request::One(&command))).await?);
+        }
+        let (reply, answer) = oneshot::channel();
+        let _ = inner.queue.send(Waiting { script: None, command, replicas: 0, reply, place });
+        receive(answer).await
     }
 }
 
@@ -178,8 +191,7 @@ impl Step<'_> {
     pub async fn run<T: FromRedisValue>(self) -> Result<T, Error> {
         let place = self.admit()?;
         let inner = &*self.redis.0;
-        let alone = inner.places.available_permits() + 1 == inner.max_waiting;
-        if !alone || self.replicas > 0 {
+        if !place.alone || self.replicas > 0 {
             return receive(self.enqueue(place)).await;
         }
         // Boxed to keep the future small for the many callers that queue.
@@ -200,7 +212,7 @@ impl Step<'_> {
         replies
     }
 
-    fn admit(&self) -> Result<OwnedSemaphorePermit, Error> {
+    fn admit(&self) -> Result<Place, Error> {
         let keys = self.script.keys;
         if keys == 0 || self.command.args_iter().len() < batch::HEADER + keys {
             return Err(Error::config("a step needs a key, and as many keys as its script states"));
@@ -208,14 +220,14 @@ impl Step<'_> {
         if self.replicas > 0 && self.redis.0.topology.is_none() {
             return Err(Error::config("waiting for replicas needs a handle made from a URL"));
         }
-        self.redis.take_place()
+        self.redis.0.places.take(batch::words(&self.command).nth(batch::HEADER))
     }
 
-    fn enqueue(self, place: OwnedSemaphorePermit) -> Answer {
+    fn enqueue(self, place: Place) -> Answer {
         let Self { redis, script, command, replicas } = self;
         let (reply, answer) = oneshot::channel();
         let queue = if replicas == 0 { &redis.0.queue } else { &redis.0.replicated_queue };
-        let _ = queue.send(Waiting { script, command, replicas, reply, _place: place });
+        let _ = queue.send(Waiting { script: Some(script), command, replicas, reply, place });
         answer
     }
 }

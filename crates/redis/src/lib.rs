@@ -28,6 +28,7 @@ mod error;
 mod handle;
 mod key;
 mod link;
+mod places;
 mod pubsub;
 mod scan;
 mod script;

@@ -14,6 +14,19 @@ async fn waiting_steps_share_script_calls() {
 }
 
 #[tokio::test]
+async fn pipelined_commands_get_their_own_replies_and_errors() {
+    let server = RedisServer::start().await;
+    let redis = &patient().connect(server.url()).await.unwrap();
+    join_all((0..200u32).map(|n| async move {
+        let fails = n % 9 == 0;
+        let reply =
+            redis.pipelined::<u32>(cmd(if fails { "NOSUCH" } else { "ECHO" }).arg(n).take());
+        assert_eq!(reply.await.ok(), (!fails).then_some(n));
+    }))
+    .await;
+}
+
+#[tokio::test]
 async fn a_lone_step_is_one_round_trip() {
     let server = RedisServer::start().await;
     let proxy = Proxy::start(server.port(), 0).await;
