@@ -26,7 +26,13 @@ impl Locks {
         let events = staunch_core::events::Emitter::new("lock");
         // Outlasts a Sentinel or Cluster failover, and a dead holder blocks for no longer.
         let lease = Duration::from_secs(30);
-        Self(Backend::Remote(Arc::new(Store { redis, lease, replicas: 0, events })))
+        Self(Backend::Remote(Arc::new(Store {
+            redis,
+            lease,
+            replicas: 0,
+            events,
+            newcomers: Default::default(),
+        })))
     }
 
     /// How long a holder that died keeps its lock: 100 ms to a day, and 30 s by default. A live

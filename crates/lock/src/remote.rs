@@ -1,7 +1,7 @@
 //! Locks on Redis: a key that holds its owner's token for one lease.
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Weak},
     time::Duration,
 };
 
@@ -14,9 +14,7 @@ use staunch_core::{
 };
 use staunch_redis::{Redis, Script, key};
 use tokio::{
-    runtime::Handle,
     sync::{Notify, Semaphore},
-    task::AbortHandle,
     time::Instant,
 };
 
@@ -37,12 +35,41 @@ static SHARD_KEYS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
 /// Past this many releases in the background, a lock is left to run out instead.
 static BACKGROUND_RELEASES: Semaphore = Semaphore::const_new(10_000);
 
+/// The shortest lease is first renewed after 33 ms.
+const NEWCOMER_WAIT: Duration = Duration::from_millis(20);
+
+/// Locks just won, and when each was asked for. Most are released within moments, so a lock gets a
+/// task to renew it only if it outlasts [`NEWCOMER_WAIT`].
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Newcomers(Arc<Mutex<Vec<(Weak<Tenure>, Instant)>>>);
+
+impl Newcomers {
+    fn add(&self, tenure: &Arc<Tenure>, asked_at: Instant) {
+        let mut waiting = self.0.lock();
+        waiting.push((Arc::downgrade(tenure), asked_at));
+        if waiting.len() == 1 {
+            drop(waiting);
+            let newcomers = self.clone();
+            tenure.store.redis.runtime().spawn(async move {
+                tokio::time::sleep(NEWCOMER_WAIT).await;
+                let waiting = std::mem::take(&mut *newcomers.0.lock());
+                for (tenure, asked_at) in waiting {
+                    if let Some(tenure) = tenure.upgrade() {
+                        tokio::spawn(tenure.keep(asked_at));
+                    }
+                }
+            });
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Store {
     pub redis: Redis,
     pub lease: Duration,
     pub replicas: usize,
     pub events: Emitter,
+    pub newcomers: Newcomers,
 }
 
 /// What a guard shares with the task that renews its lease.
@@ -51,9 +78,9 @@ struct Tenure {
     store: Arc<Store>,
     key: String,
     owner: Owner,
-    /// `None` before the lock is won and after it is lost.
+    /// `None` before the lock is won and after it is lost or let go.
     safe_until: Mutex<Option<Instant>>,
-    lost: Notify,
+    ended: Notify,
 }
 
 /// A lock that may be ours. Dropping it releases the lock in the background.
@@ -61,8 +88,6 @@ struct Tenure {
 pub(crate) struct Claim {
     tenure: Arc<Tenure>,
     may_hold: bool,
-    renewing: Option<AbortHandle>,
-    runtime: Handle,
 }
 
 impl Store {
@@ -90,23 +115,22 @@ impl Store {
             key: key("lock", &[tag], &[name]),
             owner: Owner::random(),
             safe_until: Mutex::new(None),
-            lost: Notify::new(),
+            ended: Notify::new(),
         });
         let step = self.redis.step(&ACQUIRE).arg(&tenure.key).arg(last_fence);
         let step = step.arg(&tenure.owner.0[..]).arg(self.lease_millis());
         // Made before the step is sent, so that it cleans up if this future is dropped.
-        let mut claim =
-            Claim { tenure, may_hold: true, renewing: None, runtime: Handle::current() };
+        let mut claim = Claim { tenure, may_hold: true };
         let asked_at = Instant::now();
         match step.wait_for_replicas(self.replicas).run().await {
             Ok(Some(fence)) => {
-                *claim.tenure.safe_until.lock() = Some(asked_at + lease::safe_for(self.lease));
-                if !claim.is_held() {
+                let safe_until = asked_at + lease::safe_for(self.lease);
+                if Instant::now() >= safe_until {
                     // The reply took most of the lease to come.
                     return Ok(None);
                 }
-                let renewing = claim.runtime.spawn(Arc::clone(&claim.tenure).keep(asked_at));
-                claim.renewing = Some(renewing.abort_handle());
+                *claim.tenure.safe_until.lock() = Some(safe_until);
+                self.newcomers.add(&claim.tenure, asked_at);
                 Ok(Some((fence, claim)))
             }
             Ok(None) => {
@@ -131,16 +155,38 @@ fn fnv1a(name: &str) -> u32 {
 
 impl Tenure {
     async fn keep(self: Arc<Self>, asked_at: Instant) {
-        // Boxed, as most locks are released before their first renewal.
-        lease::keep(self.store.lease, asked_at, || Box::pin(self.renew())).await;
-        self.note_loss();
+        tokio::select! {
+            biased;
+            () = self.until_ended() => {}
+            () = lease::keep(self.store.lease, asked_at, || self.renew()) => {}
+        }
+        if self.end().is_some() {
+            self.store.events.emit(What::LeaseLost);
+        }
     }
 
-    /// Whoever notices first reports it, once.
-    fn note_loss(&self) {
-        if self.safe_until.lock().take().is_some() {
-            self.lost.notify_waiters();
+    /// Stops the renewals. Only the first call learns until when the lease was safe.
+    fn end(&self) -> Option<Instant> {
+        let safe_until = self.safe_until.lock().take()?;
+        self.ended.notify_waiters();
+        Some(safe_until)
+    }
+
+    /// Ends the tenure from the holder's side, and says whether it had lasted until now.
+    fn let_go(&self) -> bool {
+        let Some(safe_until) = self.end() else { return false };
+        let lasted = Instant::now() < safe_until;
+        if !lasted {
             self.store.events.emit(What::LeaseLost);
+        }
+        lasted
+    }
+
+    async fn until_ended(&self) {
+        loop {
+            let ended = self.ended.notified();
+            let Some(until) = self.held_until() else { return };
+            let _ = tokio::time::timeout_at(until, ended).await;
         }
     }
 
@@ -177,46 +223,31 @@ impl Claim {
     }
 
     pub async fn lost(&self) {
-        loop {
-            let refused = self.tenure.lost.notified();
-            let Some(until) = self.tenure.held_until() else { return };
-            let _ = tokio::time::timeout_at(until, refused).await;
-        }
+        self.tenure.until_ended().await;
     }
 
     pub async fn release(mut self) -> Result<(), Error> {
-        self.stop_renewing();
-        let redis = &self.tenure.store.redis;
-        let (was_held, resends) = (self.is_held(), redis.resends());
+        let store = &self.tenure.store;
+        let (lasted, resends) = (self.tenure.let_go(), store.redis.resends());
         let was_ours = self.tenure.release().await.map_err(Error::Store)?;
-        // A release leaves nothing behind, so one that is sent twice finds the lock gone.
-        let kept = was_held && (was_ours || redis.resends() != resends);
         self.may_hold = false;
-        if kept {
-            return Ok(());
+        // A release leaves nothing behind, so one that is sent twice finds the lock gone.
+        let was_ours = was_ours || store.redis.resends() != resends;
+        if lasted && !was_ours {
+            store.events.emit(What::LeaseLost);
         }
-        self.tenure.note_loss();
-        Err(Error::Lost)
-    }
-
-    fn stop_renewing(&mut self) {
-        if let Some(renewing) = self.renewing.take() {
-            renewing.abort();
-            if !self.is_held() {
-                self.tenure.note_loss();
-            }
-        }
+        if lasted && was_ours { Ok(()) } else { Err(Error::Lost) }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.stop_renewing();
+        self.tenure.let_go();
         if self.may_hold
             && let Ok(room) = BACKGROUND_RELEASES.try_acquire()
         {
             let tenure = Arc::clone(&self.tenure);
-            self.runtime.spawn(async move {
+            self.tenure.store.redis.runtime().spawn(async move {
                 if wait::persist(tenure.store.lease, || tenure.release()).await.is_err() {
                     tenure.store.events.emit(What::StoreFailed { operation: "release" });
                 }
