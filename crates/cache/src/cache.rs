@@ -180,9 +180,11 @@ impl<V: Cacheable> Inner<V> {
             return None;
         }
         self.telemetry.read(Tier::Local);
-        let counts = entry.reads.fetch_add(1, Relaxed) & (self.reads_per_count - 1) == 0;
-        let due = counts
-            && self.heat(&entry, self.reads_per_count, now) != Heat::Cold
+        if entry.reads.fetch_add(1, Relaxed) & (self.reads_per_count - 1) != 0 {
+            return Some((entry, false));
+        }
+        self.local.promote(key);
+        let due = self.heat(&entry, self.reads_per_count, now) != Heat::Cold
             && now >= entry.refresh_at
             && !entry.refreshing.swap(true, Relaxed);
         Some((entry, due))

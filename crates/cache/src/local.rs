@@ -7,16 +7,24 @@
 //!
 //! So nothing that was read before a key was forgotten is stored afterwards, and no later caller
 //! joins that read.
+//!
+//! In front of moka is a small table of shortcuts to the entries that are read often, which spares
+//! most hits moka's bookkeeping. A key's shortcut is set and cleared under the same shard lock.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use ahash::{HashMap, RandomState};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{Cacheable, entry::Entry};
 
 const SHARDS: usize = 64;
+const SHORTCUTS: usize = 8192;
 /// About what moka and an [`Entry`] take beside the key and the value.
 const ENTRY_OVERHEAD_BYTES: usize = 400;
 
@@ -28,6 +36,8 @@ type Shard<V> = Mutex<HashMap<Arc<str>, Flight<V>>>;
 
 pub(crate) struct Local<V> {
     entries: moka::sync::Cache<Arc<str>, Arc<Entry<V>>, RandomState>,
+    /// Weak, so that moka alone decides what takes up memory.
+    shortcuts: Box<[RwLock<Weak<Entry<V>>>]>,
     flights: [Shard<V>; SHARDS],
     hasher: RandomState,
 }
@@ -59,6 +69,7 @@ impl<V: Cacheable> Local<V> {
             .build_with_hasher(RandomState::new());
         Self {
             entries,
+            shortcuts: (0..SHORTCUTS).map(|_| RwLock::default()).collect(),
             flights: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::new(),
         }
@@ -67,7 +78,21 @@ impl<V: Cacheable> Local<V> {
     /// The key's entry, fresh or not.
     #[inline]
     pub fn get(&self, key: &str) -> Option<Arc<Entry<V>>> {
-        self.entries.get(key)
+        let nearby = self.shortcut(key).read().upgrade();
+        nearby.filter(|entry| *entry.key == *key).or_else(|| self.entries.get(key))
+    }
+
+    /// Gives a key that is read often its shortcut, and reminds moka that it is in use.
+    pub fn promote(&self, key: &str) {
+        if let Some(_flights) = self.shard(key).try_lock() {
+            let entry = self.entries.get(key);
+            *self.shortcut(key).write() = entry.as_ref().map(Arc::downgrade).unwrap_or_default();
+        }
+    }
+
+    #[inline]
+    fn shortcut(&self, key: &str) -> &RwLock<Weak<Entry<V>>> {
+        &self.shortcuts[self.hasher.hash_one(key) as usize % SHORTCUTS]
     }
 
     fn shard(&self, key: &str) -> &Shard<V> {
@@ -93,10 +118,13 @@ impl<V: Cacheable> Local<V> {
 
     /// Ends a flight with an entry. If `keep`, it is stored unless the key was forgotten meanwhile.
     pub fn land(&self, mut ticket: Ticket<'_, V>, entry: &Arc<Entry<V>>, keep: bool) {
-        ticket.unregister(|| match keep {
-            true => self.entries.insert(Arc::clone(&entry.key), Arc::clone(entry)),
-            // An older entry must not outlive the news that it is old.
-            false => self.entries.invalidate(&*entry.key),
+        ticket.unregister(|| {
+            *self.shortcut(&entry.key).write() = Weak::new();
+            match keep {
+                true => self.entries.insert(Arc::clone(&entry.key), Arc::clone(entry)),
+                // An older entry must not outlive the news that it is old.
+                false => self.entries.invalidate(&*entry.key),
+            }
         });
         ticket.tell(Ok(Arc::clone(entry)));
     }
@@ -104,12 +132,14 @@ impl<V: Cacheable> Local<V> {
     pub fn forget(&self, key: &str) {
         let mut flights = self.shard(key).lock();
         flights.remove(key);
+        *self.shortcut(key).write() = Weak::new();
         self.entries.invalidate(key);
     }
 
     pub fn forget_all(&self) {
         let mut shards = self.flights.each_ref().map(Mutex::lock);
         shards.iter_mut().for_each(|flights| flights.clear());
+        self.shortcuts.iter().for_each(|shortcut| *shortcut.write() = Weak::new());
         self.entries.invalidate_all();
     }
 }

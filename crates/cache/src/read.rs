@@ -142,21 +142,25 @@ impl<V: Cacheable> Inner<V> {
         answers: &mut Answers<V>,
         load: &mut impl Loader<V, E>,
     ) -> Result<(), Error<E>> {
-        // A plain GET is the quickest hit. A batch goes straight to claiming, which also finds.
-        if let (Some(tier), [only]) = (&self.shared, &leads[..])
-            && only.unwanted.is_none()
-            && self.backlog.trusts(&only.ticket.key)
+        // A plain read is the quickest hit, and takes no lease.
+        let worth_asking = |lead: &mut Lead<'_, V>| {
+            lead.unwanted.is_none() && self.backlog.trusts(&lead.ticket.key)
+        };
+        if let Some(tier) = &self.shared
+            && let mut asked = Vec::from_iter(leads.extract_if(.., worth_asking))
+            && !asked.is_empty()
         {
             let asked_at = Instant::now();
-            match tier.get(&only.ticket.key).await {
-                Ok(None) => {}
-                Ok(Some(stored)) => {
-                    let unreadable =
-                        leads.pop().and_then(|l| self.adopt(l, &stored, asked_at, answers));
-                    leads.extend(unreadable);
-                }
-                Err(_) => return Box::pin(self.load(leads, None, answers, load)).await,
-            }
+            let keys: Vec<_> = asked.iter().map(|lead| &*lead.ticket.key).collect();
+            let Ok(found) = tier.get(&keys).await else {
+                leads.append(&mut asked);
+                return Box::pin(self.load(leads, None, answers, load)).await;
+            };
+            let mut found = found.into_iter();
+            leads.extend(asked.into_iter().filter_map(|lead| match found.next().flatten() {
+                Some(stored) => self.adopt(lead, &stored, asked_at, answers),
+                None => Some(lead),
+            }));
         }
         if leads.is_empty() {
             return Ok(());

@@ -39,7 +39,7 @@ pub(crate) enum Urgency {
 
 #[async_trait]
 pub(crate) trait SharedTier: Send + Sync {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
+    async fn get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>, StoreError>;
     /// One answer for each key. An entry with the given stamp counts as missing.
     async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim>;
     async fn renew(&self, owner: Owner, keys: &[Key]) -> Result<(), StoreError>;

@@ -169,13 +169,13 @@ fn millis(time: Duration) -> u64 {
 
 #[async_trait]
 impl SharedTier for RedisTier {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        let mut get = Cmd::with_capacity(2, key.len() + 64);
-        get.arg("GET").arg(self.entry_key(key));
-        let call = self.redis.command(&get);
-        self.guard(Urgency::Guarded, 1, call, |got| got.as_ref().err())
-            .await?
-            .map_err(StoreError::new)
+    async fn get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+        let mut get = Cmd::with_capacity(keys.len() + 1, keys.len() * 64);
+        get.arg("MGET");
+        keys.iter().for_each(|key| _ = get.arg(self.entry_key(key)));
+        let call = self.redis.pipelined::<Vec<_>>(get);
+        let got = self.guard(Urgency::Guarded, keys.len(), call, |got| got.as_ref().err()).await?;
+        got.map_err(StoreError::new)
     }
 
     async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim> {

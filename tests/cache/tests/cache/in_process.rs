@@ -154,6 +154,20 @@ async fn a_hot_key_is_listed_and_refreshed_before_it_expires() {
     assert!(cache.stats().local_hit_rate() > 0.99);
 }
 
+#[tokio::test]
+async fn keys_that_are_read_often_keep_their_own_values_and_are_invalidated_like_any_other() {
+    let (cache, source) = (builder().hot_threshold(1).build().await.unwrap(), Source::default());
+    for round in 0..3 {
+        // Enough keys that many share a shortcut.
+        for key in (0..1000).cycle().take(4000) {
+            source.set(round * 1000 + key);
+            assert_eq!(source.read(&cache, &key.to_string()).await, round * 1000 + key);
+        }
+        let keys: Vec<_> = (0..1000).map(|key| key.to_string()).collect();
+        if round == 0 { cache.clear().await } else { cache.invalidate_many(&keys).await }.unwrap();
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_refresh_that_fails_fails_no_read() {
     let cache = builder().hot_threshold(10).build().await.unwrap();

@@ -148,7 +148,7 @@ async fn an_invalidation_between_the_reply_and_the_local_insert_leaves_the_local
     let (server, source) = (RedisServer::start().await, Source::default());
     source.read(&on_redis(server.url()).await.build().await.unwrap(), "a").await;
     let cache = on_redis(server.url()).await.build().await.unwrap();
-    // One poll sends the GET. Its reply then waits, unread, while the key is invalidated.
+    // One poll sends the read. Its reply then waits, unread, while the key is invalidated.
     let mut slow = std::pin::pin!(source.read(&cache, "a"));
     assert!(futures_util::FutureExt::now_or_never(&mut slow).is_none());
     source.set(1);
@@ -184,8 +184,8 @@ async fn a_hit_is_one_trip_and_a_batch_is_one_trip_and_one_load() {
     read(0..20).await;
     assert_eq!(read(0..1).await, (1, vec![]));
     assert_eq!(read(0..20).await, (1, vec![]));
-    // The second trip stores what was loaded.
-    assert_eq!(read(0..50).await, (2, vec![30]));
+    // The misses add a trip to take their leases and one to store them.
+    assert_eq!(read(0..50).await, (3, vec![30]));
 }
 
 #[tokio::test]
