@@ -49,6 +49,7 @@ pub(crate) async fn admit<T, C: Codec<T>>(
     options: Options,
     hook: impl Recover<T>,
     codec: &C,
+    before_waiting: impl FnOnce(),
 ) -> Result<Admission<T>, Error> {
     let id = idempotency.record_id(key)?;
     let mut bid = Ownership::new(idempotency, id, key.fingerprint());
@@ -61,6 +62,7 @@ pub(crate) async fn admit<T, C: Codec<T>>(
             Some(Outcome::replay(bid.idempotency.replay(codec, payload)?))
         }
         Some(record) => {
+            before_waiting();
             let wait =
                 if options.no_wait { Duration::ZERO } else { bid.idempotency.0.settings.max_wait };
             let duplicate = Duplicate {

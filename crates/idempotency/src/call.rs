@@ -173,11 +173,13 @@ impl<J, R, C> Call<J, R, C> {
         C: Codec<T>,
     {
         let Self { idempotency, options, judge, hook, codec } = self;
-        let owner =
-            match admit(idempotency, key, options, hook, &codec).await.map_err(Error::widen)? {
-                Admission::Owner(owner) => owner,
-                Admission::Answered(outcome) => return Ok(outcome),
-            };
+        let owner = match admit(idempotency, key, options, hook, &codec, || ())
+            .await
+            .map_err(Error::widen)?
+        {
+            Admission::Owner(owner) => owner,
+            Admission::Answered(outcome) => return Ok(outcome),
+        };
         owner.run(work, judge, options.all_or_nothing, codec).await
     }
 
@@ -202,11 +204,13 @@ impl<J, R, C> Call<J, R, C> {
         E: Send + 'static,
     {
         let Self { idempotency, options, judge, hook, codec } = self;
-        let owner =
-            match admit(idempotency, key, options, hook, &codec).await.map_err(Error::widen)? {
-                Admission::Owner(owner) => owner,
-                Admission::Answered(outcome) => return Ok(outcome),
-            };
+        let owner = match admit(idempotency, key, options, hook, &codec, || ())
+            .await
+            .map_err(Error::widen)?
+        {
+            Admission::Owner(owner) => owner,
+            Admission::Answered(outcome) => return Ok(outcome),
+        };
         detach(owner, work, judge, options.all_or_nothing, codec).await
     }
 }

@@ -1,7 +1,7 @@
 //! Idempotency as tower middleware.
 
 use std::fmt;
-use std::future::{Ready, ready};
+use std::future::{Ready, poll_fn, ready};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -13,13 +13,13 @@ use tower_service::Service;
 use crate::admission::{Admission, OnDoubt, admit};
 use crate::call::detach;
 use crate::codec::{Codec, Serde};
-use crate::{Call, Doubt, Error, Idempotency, Key, KeyError, NoRecovery, Recovery};
+use crate::{Call, Claim, Doubt, Error, Idempotency, Key, KeyError, NoRecovery, Recovery};
 
 /// Runs each request at most once, and gives duplicates the first response.
 ///
 /// The request runs [detached](Call::run_detached): it finishes and is recorded even if its caller
 /// times out, so the retry gets the first response. The service below can reach its record through
-/// [`Claim::current`](crate::Claim::current).
+/// [`Claim::current`].
 ///
 /// It takes and gives the flat `staunch::Error`, so `LiftLayer` goes at the bottom of the stack.
 /// Its own refusals are `Stop::Idempotency`.
@@ -204,14 +204,21 @@ where
             // Borrowed as `&mut`, so that requests need not be `Sync`.
             let borrowed = &mut request;
             let hook = move |doubt| hook.recover_request(borrowed, doubt);
-            let owner = match admit(idempotency, &key, options, hook, &codec)
+            // A duplicate that waited on a ready service would keep its place in any limit below.
+            let unready = || inner = inner.clone();
+            let owner = match admit(idempotency, &key, options, hook, &codec, unready)
                 .await
                 .map_err(Error::widen)?
             {
                 Admission::Owner(owner) => owner,
                 Admission::Answered(outcome) => return Ok(outcome),
             };
-            let work = move |_| inner.call(request);
+            let work = move |claim: Claim| async move {
+                poll_fn(|cx| inner.poll_ready(cx))
+                    .await
+                    .inspect_err(|_| claim.nothing_happened())?;
+                inner.call(request).await
+            };
             detach(owner, work, KeepingDoubt(judge), options.all_or_nothing, codec).await
         };
         Box::pin(async { run.await.map(|outcome| outcome.value).map_err(Error::flatten) })

@@ -108,6 +108,10 @@ impl Ownership {
         all_or_nothing: bool,
         codec: impl Codec<T>,
     ) -> Result<Outcome<T>, Error<E>> {
+        // The claim's reply may have been slow, or this process paused since.
+        if self.asked_at.elapsed() >= lease::safe_for(self.idempotency.0.settings.lease) {
+            Box::pin(self.confirm()).await.map_err(Error::widen)?;
+        }
         let claim = Claim::new(self.id.clone());
         self.owed = Some(ABANDON);
         let result = self.renewing(&claim, || work(claim.clone())).await;
@@ -134,16 +138,24 @@ impl Ownership {
         }
     }
 
+    /// Makes sure that no one has taken the record over before the work starts.
+    async fn confirm(&mut self) -> Result<(), Error> {
+        let renew = self.step(Action::Renew { lease: self.idempotency.0.settings.lease });
+        self.asked_at = Instant::now();
+        if self.idempotency.apply(&self.id, &renew).await? == Reply::Applied {
+            return Ok(());
+        }
+        self.owed = None;
+        self.idempotency.emit(What::LeaseLost);
+        Err(Error::InProgress)
+    }
+
     /// Keeps the lease while `work` runs.
     pub(crate) async fn renewing<F: Future>(
         &self,
         claim: &Claim,
         work: impl FnOnce() -> F,
     ) -> F::Output {
-        // The claim's reply may have been slow, or this process paused since.
-        if self.asked_at.elapsed() >= lease::safe_for(self.idempotency.0.settings.lease) {
-            self.lose(claim);
-        }
         // Boxed on first use, as quick work never needs it.
         let keep = async { Box::pin(self.keep_lease(claim)).await };
         tokio::select! {
@@ -170,17 +182,13 @@ impl Ownership {
         let mut asked_at = self.asked_at;
         while !refused.load(Relaxed) {
             lease::keep(lease, asked_at, renew).await;
-            self.lose(claim);
+            if claim.lose() {
+                self.idempotency.emit(What::LeaseLost);
+            }
             let now = Instant::now();
             asked_at = now.checked_sub(lease / 3).unwrap_or(now);
         }
         std::future::pending().await
-    }
-
-    fn lose(&self, claim: &Claim) {
-        if claim.lose() {
-            self.idempotency.emit(What::LeaseLost);
-        }
     }
 
     /// Says whether the store is known to hold this payload.

@@ -15,9 +15,10 @@ local call, sub = redis.call, string.sub
 local PENDING = '\1p'
 
 -- One read serves all the steps of a script call. Each write keeps this table true.
-local records, found = {}, call('MGET', unpack(KEYS))
-for i, key in ipairs(KEYS) do
-  records[key] = found[i]
+local keys, records = KEYS, {}
+local found = call('MGET', unpack(keys))
+for i = 1, #found do
+  records[keys[i]] = found[i]
 end
 
 return function(key, action, new, ttl)

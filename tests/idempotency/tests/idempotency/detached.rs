@@ -141,3 +141,14 @@ async fn a_panic_in_detached_work_reaches_the_caller_and_leaves_doubt() {
     sleep(ms(1)).await;
     assert!(is_in_doubt(&calls, &key()).await);
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiting_duplicates_leave_room_in_a_limit_below() {
+    let (service, started) = (service(&in_memory(), &Runs::default()), Instant::now());
+    for _ in 0..50 {
+        tokio::spawn(service.clone().oneshot(order("slow", 20)));
+    }
+    sleep(secs(1)).await;
+    service.oneshot(order("quick", 1)).await.unwrap();
+    assert_eq!(started.elapsed(), secs(2));
+}

@@ -140,3 +140,14 @@ async fn listeners_hear_of_doubt_its_settling_and_replays() {
         [What::InDoubt, What::Settled { how: "found" }, What::Replayed]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_does_not_start_on_a_claim_that_was_taken_over_before_its_reply_came() {
+    let (link, calls) = Link::with_calls(MemoryStore::new());
+    let (calls, runs, key) = (calls.lease(secs(1)), Runs::default(), key());
+    link.set("claim", Fault::Slow(secs(3)));
+    let heir = link.bypass(&calls).safe_to_rerun().run(&key, || runs.run());
+    let (slow, heir) = tokio::join!(biased; replayed(&calls, &key), heir);
+    assert!(matches!(slow, Err(Error::InProgress)) && heir.is_ok());
+    assert_eq!(calls.run(&key_of("no heir"), || runs.run()).await.unwrap().value, 2);
+}
