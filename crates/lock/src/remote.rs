@@ -38,10 +38,13 @@ static BACKGROUND_RELEASES: Semaphore = Semaphore::const_new(10_000);
 /// The shortest lease is first renewed after 33 ms.
 const NEWCOMER_WAIT: Duration = Duration::from_millis(20);
 
-/// Locks just won, and when each was asked for. Most are released within moments, so a lock gets a
+/// Locks just won. Most are released within moments, so a lock gets a
 /// task to renew it only if it outlasts [`NEWCOMER_WAIT`].
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Newcomers(Arc<Mutex<Vec<(Weak<Tenure>, Instant)>>>);
+pub(crate) struct Newcomers(Arc<Mutex<Vec<Newcomer>>>);
+
+/// A lock, and when it was asked for.
+type Newcomer = (Weak<Tenure>, Instant);
 
 impl Newcomers {
     fn add(&self, tenure: &Arc<Tenure>, asked_at: Instant) {
