@@ -201,7 +201,7 @@ impl Store for RedisStore {
             // script. In every other case this changes nothing, and the script decides.
             let mut set = Cmd::with_capacity(7, id.as_str().len() + 112);
             set.arg("SET").arg(&key).arg(Encoded(step)).arg("NX").arg("GET").arg("PX").arg(ttl);
-            match self.redis.command(&set).await {
+            match self.redis.pipelined(set).await {
                 Ok(Value::Nil) => return Ok(Reply::Applied),
                 Ok(Value::BulkString(old)) if old.get(1) != Some(&PENDING) => {
                     return reply(Value::BulkString(old)).ok_or(StoreError::Unreadable);
