@@ -1,1 +1,152 @@
-fn main() {}
+//! Places the same orders with two copies of a flaky payment gateway: with one through a plain
+//! retry loop, and with the other through staunch. Then it counts what each gateway really charged.
+//!
+//! Set `REDIS_URL` to keep the idempotency records in Redis.
+
+mod gateway;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use gateway::{Gateway, OUTAGE, PayError};
+use serde::Serialize;
+use staunch::{
+    Breaker, BreakerLayer, Error, IdempotencyLayer, LiftLayer, Retry, RetryLayer, TimeoutLayer,
+    events::{self, What},
+    idempotency::{Idempotency, Key, MemoryStore, Recovery, RedisConnectError, RedisStore, Store},
+    redis::Redis,
+};
+use tokio::time::sleep;
+use tower::{Service, ServiceBuilder, ServiceExt};
+
+const ORDERS: u32 = 300;
+
+#[derive(Clone, Serialize)]
+struct Order {
+    id: u32,
+    cents: u32,
+}
+
+/// What is often written by hand.
+async fn plain_retry(gateway: &Gateway, order: &Order) -> Result<u32, PayError> {
+    for delay in [100, 200] {
+        match gateway.charge(order).await {
+            Ok(receipt) => return Ok(receipt),
+            Err(_) => sleep(Duration::from_millis(delay)).await,
+        }
+    }
+    gateway.charge(order).await
+}
+
+/// The same call as a stack of layers. The times are shortened to fit the show.
+fn guarded(
+    gateway: &Gateway,
+    store: Arc<dyn Store>,
+) -> anyhow::Result<impl Service<Order, Response = u32, Error = Error<PayError>> + Clone> {
+    let second = Duration::from_secs(1);
+    let charges = Idempotency::new("charge", store).window(600 * second).settle_after(second / 5);
+    // Each run of this program has its own gateway, so it must not meet an earlier run's records.
+    let run = format!("run-{:x}", rand::random::<u64>());
+    let key = move |order: &Order| Ok(Key::once_per_id(order.id.to_string(), order)?.scope(&run));
+    let breaker = Breaker::new().open_for(second).max_open_for(second).build("gateway")?;
+
+    // A lost reply leaves an order in doubt, and only the gateway knows whether it was charged.
+    let (to_ask, circuit) = (gateway.clone(), breaker.clone());
+    let ask_the_gateway = move |order: &Order, _| {
+        let (gateway, circuit, order) = (to_ask.clone(), circuit.clone(), order.clone());
+        async move {
+            match circuit.call(|| gateway.settle(&order)).await {
+                Ok(Some(receipt)) => Recovery::Found(receipt),
+                Ok(None) => Recovery::NeverHappened,
+                Err(_) => Recovery::Unknown,
+            }
+        }
+    };
+
+    let gateway = gateway.clone();
+    Ok(ServiceBuilder::new()
+        .layer(IdempotencyLayer::new(charges, key).all_or_nothing().recover(ask_the_gateway))
+        .layer(RetryLayer::new(Retry::new().build("gateway")?))
+        .layer(BreakerLayer::new(breaker))
+        .layer(TimeoutLayer::new(second))
+        .layer(LiftLayer::new())
+        .service_fn(move |order: Order| {
+            let gateway = gateway.clone();
+            async move { gateway.charge(&order).await }
+        }))
+}
+
+/// Customers arrive over 5 s. One in ten double-clicks, and all try again when they see an error.
+async fn customers<F: Future<Output = bool>>(pay: impl Fn(Order) -> F) {
+    let click = async |id: u32, delay: u32| {
+        sleep(Duration::from_millis((id * 5000 / ORDERS + delay).into())).await;
+        for _ in 0..12 {
+            if pay(Order { id, cents: 1000 + id }).await {
+                return;
+            }
+            sleep(Duration::from_millis(700)).await;
+        }
+    };
+    let double_clicks = (0..ORDERS).step_by(10).map(|id| (id, 5));
+    join_all(
+        (0..ORDERS).map(|id| (id, 0)).chain(double_clicks).map(|(id, delay)| click(id, delay)),
+    )
+    .await;
+}
+
+async fn store() -> anyhow::Result<Arc<dyn Store>> {
+    let Ok(url) = std::env::var("REDIS_URL") else { return Ok(Arc::new(MemoryStore::new())) };
+    let redis = Redis::connect(&url).await?;
+    println!("Keeping the records in Redis.");
+    match RedisStore::new(redis.clone()).await {
+        Err(why @ RedisConnectError::Forgetful { .. }) => {
+            println!("It is not durable, which will do for a demo but not for money:\n  {why}");
+            Ok(Arc::new(RedisStore::allow_forgetful(redis)))
+        }
+        store => Ok(Arc::new(store?)),
+    }
+}
+
+/// Prints every move of the breaker, and the first of each other kind of event.
+fn narrate(gateway: Gateway) {
+    let seen = Mutex::new(HashMap::new());
+    events::listen(move |event| {
+        let first = seen.lock().unwrap().insert(event.what.name_and_label(), ()).is_none();
+        match event.what {
+            What::Attempt { .. } => {}
+            _ if !first && !matches!(event.what, What::Breaker { .. }) => {}
+            _ => println!("{:4.1} s  {event}", gateway.age().as_secs_f32()),
+        }
+    });
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let store = store().await?;
+    let (for_plain, for_staunch) = (Gateway::start()?, Gateway::start()?);
+    let service = guarded(&for_staunch, store)?;
+    println!("Placing {ORDERS} orders each way. The gateway is down for {OUTAGE:?}.\n");
+    narrate(for_staunch.clone());
+
+    tokio::join!(
+        customers(async |order| plain_retry(&for_plain, &order).await.is_ok()),
+        customers(async |order| service.clone().oneshot(order).await.is_ok()),
+    );
+
+    let [plain, staunch] = [&for_plain, &for_staunch].map(|gateway| {
+        let ledger = gateway.ledger.lock().unwrap();
+        let twice = ledger.receipts.values().filter(|receipts| receipts.len() > 1).count();
+        [ledger.receipts.len(), twice, ledger.calls_during_outage as usize]
+    });
+    println!("\n{:26}{:>12}{:>9}", "From the gateway's ledger", "plain retry", "staunch");
+    let rows = ["orders paid", "orders charged twice", "calls during the outage"];
+    for (index, row) in rows.iter().enumerate() {
+        println!("{row:26}{:>12}{:>9}", plain[index], staunch[index]);
+    }
+    anyhow::ensure!(staunch[1] == 0, "staunch charged {} orders twice", staunch[1]);
+    Ok(())
+}

@@ -40,14 +40,14 @@ pub enum Stop {
     #[error("the call was cancelled")]
     Cancelled,
     /// The breaker is open.
-    #[error("the circuit breaker is open; come back in {retry_after:?}")]
+    #[error("the circuit breaker is open; come back in {retry_after:.1?}")]
     #[non_exhaustive]
     CircuitOpen {
         /// When the breaker may next admit a call.
         retry_after: Duration,
     },
     /// The rate limit is used up.
-    #[error("the rate limit is used up; come back in {retry_after:?}")]
+    #[error("the rate limit is used up; come back in {retry_after:.1?}")]
     #[non_exhaustive]
     RateLimited {
         /// When the limit next has room.

@@ -4,7 +4,7 @@
 //! are few, each is timed and recorded under its owner's lock. Once they are many, one in 128 is,
 //! and the others are only counted here; the next holder of the lock collects and dates them.
 //!
-//! 1. The counters only grow, so a success is collected exactly once, whatever it races with.
+//! 1. Each thread's counter only grows, and outlives the thread, so a success is collected exactly once, whatever it races with.
 //! 2. No success is dated later than [`BEAT`] after the collection before it, so those from before
 //!    a lull never pass for fresh ones.
 
@@ -14,9 +14,11 @@ use std::{cell::Cell, sync::atomic::Ordering::Relaxed, time::Duration};
 
 #[cfg(staunch_loom)]
 use loom::sync::atomic::{AtomicBool, AtomicU64};
+#[cfg(not(staunch_loom))]
+use thread_local::ThreadLocal;
 use tokio::time::Instant;
 
-use crate::stripe::{Padded, Stripes};
+use crate::stripe::Padded;
 
 /// The precision of the dates.
 pub const BEAT: Duration = Duration::from_millis(100);
@@ -24,16 +26,10 @@ pub const BEAT: Duration = Duration::from_millis(100);
 const BUSY: f64 = if cfg!(staunch_loom) { 2.0 } else { 256.0 };
 
 /// The side that callers share.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Tally {
-    counts: Stripes<Padded<AtomicU64>>,
+    counts: ThreadLocal<Padded<AtomicU64>>,
     busy: AtomicBool,
-}
-
-impl Default for Tally {
-    fn default() -> Self {
-        Self { counts: Stripes::new(Padded::default), busy: AtomicBool::new(false) }
-    }
 }
 
 impl Tally {
@@ -47,7 +43,9 @@ impl Tally {
     /// Counts a success.
     #[inline]
     pub fn add(&self) {
-        self.counts.local().0.fetch_add(1, Relaxed);
+        // Only this thread writes it, which spares a locked instruction.
+        let count = &self.counts.get_or_default().0;
+        count.store(count.load(Relaxed) + 1, Relaxed);
     }
 }
 
@@ -111,5 +109,25 @@ impl<T> Mutex<T> {
         let guard = guard.unwrap();
         let mut guard = guard;
         step(&mut guard)
+    }
+}
+
+/// loom runs all its threads on one real thread, so it needs its own way to tell them apart.
+#[cfg(staunch_loom)]
+#[derive(Debug, Default)]
+struct ThreadLocal<T>([T; loom::MAX_THREADS], std::sync::Mutex<Vec<loom::thread::ThreadId>>);
+
+#[cfg(staunch_loom)]
+impl<T> ThreadLocal<T> {
+    fn get_or_default(&self) -> &T {
+        let (thread, mut seen) = (loom::thread::current().id(), self.1.lock().unwrap());
+        if !seen.contains(&thread) {
+            seen.push(thread);
+        }
+        &self.0[seen.iter().position(|it| *it == thread).unwrap()]
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
     }
 }

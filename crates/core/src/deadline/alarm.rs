@@ -1,8 +1,7 @@
 //! Waking a task when its deadline ends.
 //!
 //! Arming and dropping a tokio timer takes the runtime's timer lock twice, and threads queue on
-//! it. Moving an armed timer to a later time takes no lock. So a call that ends in time hands its
-//! timer, still armed, to the next call on its thread.
+//! it. So a call that ends in time hands its timer, still armed, to the next call on its thread.
 //!
 //! 1. A spare timer holds no waker and watches no token, so it keeps no task alive.
 //! 2. A timer is reused only on the runtime that made it; anywhere else it would panic.
@@ -83,12 +82,17 @@ impl Alarm {
         if polled_before && at <= Instant::now() {
             return Poll::Ready(Stop::DeadlineExceeded);
         }
-        match wakers.timer.as_mut().as_pin_mut() {
-            Some(timer) if polled_before && timer.deadline() == at => {}
-            Some(timer) => timer.reset(at),
-            None => wakers.timer.set(Some(sleep_until(at))),
+        if wakers.timer.is_none() {
+            wakers.timer.set(Some(sleep_until(at)));
         }
-        let Some(timer) = wakers.timer.as_pin_mut() else { return Poll::Pending };
+        let Some(mut timer) = wakers.timer.as_pin_mut() else { return Poll::Pending };
+        // A timer that is set too early is moved only if it fires, which few calls live to see.
+        if timer.deadline() < at && poll_timer(timer.as_mut(), cx).is_pending() {
+            return Poll::Pending;
+        }
+        if timer.deadline() != at {
+            timer.as_mut().reset(at);
+        }
         poll_timer(timer, cx).map(|()| Stop::DeadlineExceeded)
     }
 

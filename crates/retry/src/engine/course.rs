@@ -54,7 +54,7 @@ struct History<T, E> {
 }
 
 impl<P: Deref<Target: Steps>, C, T, E> Course<P, C, T, E> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(steps: P, classifier: C, idempotent: bool) -> Self {
         let features = Features(steps.engine().features.load(Relaxed));
         let (begun, attempts, caller, started, id, history) = Default::default();
@@ -91,7 +91,7 @@ impl<P: Deref<Target: Steps>, C, T, E> Course<P, C, T, E> {
     }
 
     /// Whether another attempt may begin. The first check learns the caller's deadline.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&mut self) -> Result<(), Stop> {
         if !std::mem::replace(&mut self.begun, true) {
             self.caller = Deadline::current();

@@ -28,7 +28,7 @@ pub use work::{Closure, ClosureWith, Work};
 use crate::{budget::Account, hedge::Latencies};
 
 /// A policy, as the loop sees it: an engine, and the gates that each attempt passes.
-pub trait Steps: Sized {
+pub trait Steps: Clone + Send + Sync {
     /// What an attempt holds while it passes the gates and runs.
     type Ticket: Default;
 

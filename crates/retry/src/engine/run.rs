@@ -55,7 +55,7 @@ where
     C: Classifier<W::Value, W::Error>,
     W: Work,
 {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(course: Course<P, C, W::Value, W::Error>, work: W) -> Self {
         Self { flight: Flight::default(), hedge: None, work, course, over: false }
     }
@@ -176,10 +176,14 @@ where
         // As with any future, this is a bug in the caller. Going on would repeat the effect.
         assert!(!self.over, "a call was polled after it had ended");
         loop {
-            if let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) {
-                *self.project().over = true;
-                return Poll::Ready(outcome);
-            }
+            let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) else { continue };
+            *self.project().over = true;
+            // Taken apart so that a success copies only its value, and not room for an error.
+            #[expect(clippy::needless_match)]
+            return Poll::Ready(match outcome {
+                Ok(value) => Ok(value),
+                Err(error) => Err(error),
+            });
         }
     }
 }

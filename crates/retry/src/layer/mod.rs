@@ -13,7 +13,10 @@ pub use service::{AttemptFuture, AttemptService, Errors, Lifting, Stacked};
 use staunch_core::{ByClass, ByError, Class, WithText, events::Emitter, stripe::Lender};
 use tower_layer::Layer;
 
-use crate::{Retrier, engine::Plan};
+use crate::{
+    Retrier,
+    engine::{Plan, Steps},
+};
 
 /// Retry in a stack of layers. Like each of them, it takes and gives [`Error<E>`](crate::Error),
 /// so the stack needs a [`LiftLayer`](crate::LiftLayer) at its bottom.
@@ -25,7 +28,7 @@ pub type RetryLayer<C = ByClass, Q = Cloned> = AttemptLayer<Retrier, Stacked, C,
 /// about requests. Its methods choose them all.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct AttemptLayer<P, M, C = ByClass, Q = Cloned> {
+pub struct AttemptLayer<P: Steps, M, C = ByClass, Q = Cloned> {
     steps: Lender<P>,
     errors: PhantomData<M>,
     classifier: C,
@@ -33,7 +36,7 @@ pub struct AttemptLayer<P, M, C = ByClass, Q = Cloned> {
     idempotent: bool,
 }
 
-impl<P: Clone, M> AttemptLayer<P, M> {
+impl<P: Steps, M> AttemptLayer<P, M> {
     /// Every service that this layer makes shares the state of `policy`.
     pub fn new(policy: P) -> Self {
         let steps = Lender::new(policy);
@@ -47,7 +50,7 @@ impl<P: Clone, M> AttemptLayer<P, M> {
     }
 }
 
-impl<P, M, C, Q> AttemptLayer<P, M, C, Q> {
+impl<P: Steps, M, C, Q> AttemptLayer<P, M, C, Q> {
     /// Says that every request is safe to run twice. Failures that may have taken effect are then
     /// retried too, and requests can be hedged.
     pub fn idempotent(self) -> Self {
@@ -80,7 +83,7 @@ impl<P, M, C, Q> AttemptLayer<P, M, C, Q> {
     }
 }
 
-impl<P, M, C> AttemptLayer<P, M, C, Cloned> {
+impl<P: Steps, M, C> AttemptLayer<P, M, C, Cloned> {
     /// For requests that are not `Clone`. One for which `copy` gives `None` is sent once.
     pub fn copy_with<R, F: Fn(&R) -> Option<R>>(
         self,
@@ -90,7 +93,7 @@ impl<P, M, C> AttemptLayer<P, M, C, Cloned> {
     }
 }
 
-impl<P, C, Q> AttemptLayer<P, Lifting, C, Q> {
+impl<P: Steps, C, Q> AttemptLayer<P, Lifting, C, Q> {
     /// Classes the service's errors with a function.
     pub fn classify_err<E, F: Fn(&E) -> Class>(
         self,
@@ -106,7 +109,7 @@ impl<P, C, Q> AttemptLayer<P, Lifting, C, Q> {
     }
 }
 
-impl<S, P, M, C, Q> Layer<S> for AttemptLayer<P, M, C, Q>
+impl<S, P: Steps, M, C, Q> Layer<S> for AttemptLayer<P, M, C, Q>
 where
     Self: Clone,
 {

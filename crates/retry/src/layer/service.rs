@@ -55,6 +55,7 @@ pub struct Stacked;
 impl<E> Errors<Error<E>> for Stacked {
     type Flat = Error<E>;
 
+    #[cold]
     fn flatten(error: Error<Error<E>>) -> Error<E> {
         error.flatten()
     }
@@ -69,7 +70,7 @@ impl<E> Errors<Error<E>> for Stacked {
 
 /// The service of [`AttemptLayer`].
 #[derive(Clone, Debug)]
-pub struct AttemptService<S, P, M, C, Q> {
+pub struct AttemptService<S, P: Steps, M, C, Q> {
     pub(super) inner: S,
     pub(super) layer: AttemptLayer<P, M, C, Q>,
 }
@@ -91,7 +92,7 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: R) -> Self::Future {
         let AttemptLayer { steps, classifier, requests, idempotent, .. } = &self.layer;
         let idempotent = *idempotent || requests.is_idempotent(&request);

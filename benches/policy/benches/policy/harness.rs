@@ -1,0 +1,161 @@
+//! Drives calls on one or two threads with next to no scheduler in the way.
+
+use std::{
+    cell::Cell,
+    fmt,
+    future::poll_fn,
+    hint::black_box,
+    pin::Pin,
+    sync::Barrier,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use benchkit::Contender;
+use staunch::{Class, Classify};
+use tokio::{runtime::Handle, task::coop::unconstrained};
+use tower::Service;
+
+/// About how long each contender runs in a round.
+const ROUND: Duration = Duration::from_millis(15);
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub yields: bool,
+    pub errors: bool,
+    pub threads: u32,
+    pub in_flight: u32,
+}
+
+impl Load {
+    /// A ready future is never in flight, so it is timed one at a time only.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let shapes = [(false, 1), (true, 1), (true, 10_000)].into_iter();
+        shapes.flat_map(|(yields, in_flight)| {
+            let mixes = [(1, false), (1, true), (2, false), (2, true)];
+            mixes.map(|(threads, errors)| Self { yields, errors, threads, in_flight })
+        })
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let future = if self.yields { "yields" } else { "ready" };
+        let errors = if self.errors { 2 } else { 0 };
+        write!(
+            f,
+            "{future}, {} in flight, {} thread, {errors}% errors",
+            self.in_flight, self.threads
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("down")]
+pub struct Down;
+
+impl Classify for Down {
+    fn class(&self) -> Class {
+        Class::Transient
+    }
+}
+
+pub type Reply = Result<u64, Down>;
+
+/// The call that is being protected. With errors on, every 50th fails.
+pub struct Work(Load);
+
+pub fn work(load: Load) -> Work {
+    Work(load)
+}
+
+impl Future for Work {
+    type Output = Reply;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
+        thread_local!(static CALLS: Cell<u64> = const { Cell::new(0) });
+        if std::mem::take(&mut self.0.yields) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let number = CALLS.replace(CALLS.get() + 1);
+        Poll::Ready(if self.0.errors && number.is_multiple_of(50) { Err(Down) } else { Ok(number) })
+    }
+}
+
+pub fn closure<'a, F: Future>(
+    name: &str,
+    load: Load,
+    call: impl Fn() -> F + Sync + 'a,
+) -> Contender<'a> {
+    Contender::new(name, move |operations| {
+        let call = &call;
+        time(load, operations, |calls| async move {
+            for _ in 0..calls {
+                black_box(call().await);
+            }
+        })
+    })
+}
+
+/// Each caller has its own clone of the service.
+pub fn service<'a, S>(name: &str, load: Load, service: S) -> Contender<'a>
+where
+    S: Service<Load> + Clone + Send + 'a,
+{
+    let service = std::sync::Mutex::new(service);
+    services(name, load, move || service.lock().unwrap().clone())
+}
+
+/// Each caller has its own service from `make`.
+pub fn services<'a, S: Service<Load>>(
+    name: &str,
+    load: Load,
+    make: impl Fn() -> S + Sync + 'a,
+) -> Contender<'a> {
+    Contender::new(name, move |operations| {
+        time(load, operations, |calls| {
+            let mut service = make();
+            async move {
+                for _ in 0..calls {
+                    assert!(poll_fn(|cx| service.poll_ready(cx)).await.is_ok());
+                    black_box(&service.call(load).await);
+                }
+            }
+        })
+    })
+}
+
+/// The time that one thread takes for `operations` calls, scaled from a round of fixed length so
+/// that slow peers do not hold up the run.
+fn time<F: Future<Output = ()>>(
+    load: Load,
+    operations: u64,
+    caller: impl Fn(u32) -> F + Sync,
+) -> Duration {
+    let (runtime, together) = (Handle::current(), Barrier::new(load.threads as usize));
+    let callers = load.in_flight.div_ceil(load.threads);
+    let pass = |calls: u32| {
+        let mut running: Vec<_> = (0..callers).map(|_| Box::pin(caller(calls))).collect();
+        together.wait();
+        let started = Instant::now();
+        runtime.block_on(unconstrained(poll_fn(|cx| {
+            while !running.is_empty() {
+                running.retain_mut(|caller| caller.as_mut().poll(cx).is_pending());
+            }
+            Poll::Ready(())
+        })));
+        started.elapsed().as_secs_f64() / f64::from(calls * callers)
+    };
+    let on_one_thread = || {
+        let _entered = runtime.enter();
+        let estimate = pass(1000u32.div_ceil(callers));
+        pass((ROUND.as_secs_f64() / estimate / f64::from(callers)).max(4.0) as u32)
+    };
+    let each: f64 = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..load.threads).map(|_| scope.spawn(on_one_thread)).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    Duration::from_secs_f64(each / f64::from(load.threads) * operations as f64)
+}

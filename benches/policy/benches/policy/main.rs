@@ -1,0 +1,183 @@
+//! The cost that each step adds to a call, as a closure and as a tower service.
+
+mod harness;
+mod peers;
+mod protection;
+
+use std::time::Duration;
+
+use benchkit::{Contender, Table};
+use failsafe::futures::CircuitBreaker;
+use futures_util::TryFutureExt;
+use harness::{Load, closure, service, work};
+use layered::{Execute, Service as _, Stack};
+use peers::*;
+use staunch::{Backoff, Breaker, BreakerLayer, LiftLayer, Policy, PolicyLayer, Retry, RetryLayer};
+use tokio::time::timeout;
+use tower::{ServiceBuilder, retry::budget::Budget, service_fn};
+
+/// Rounds have a fixed length, so this only scales their times.
+const CALLS: u64 = 1_000_000;
+
+fn main() {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_time().build();
+    let runtime = runtime.unwrap();
+    let _entered = runtime.enter();
+
+    compare("Policy: budgeted retry, breaker and both timeouts", Load::all(), whole_policy);
+    compare("Retry with a budget", Load::all(), retry);
+    compare("Breaker on a time window, closed", Load::all(), breaker);
+    unlike_work();
+    protection::run();
+}
+
+/// Makes a row as a closure and as a service, and gives both to `show`.
+type Rows = fn(Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>));
+
+fn compare(title: &str, loads: impl Iterator<Item = Load>, rows: Rows) {
+    let mut table = Table::new(title);
+    for load in loads {
+        rows(load, &mut |interface, contenders| {
+            table.row(&format!("{interface}, {load}"), CALLS, Some(2.0), contenders);
+        });
+    }
+}
+
+fn immediate_retry() -> Retry {
+    Retry::new().backoff(Backoff::constant(Duration::ZERO))
+}
+
+/// Adds a peer that sleeps for a timer tick before each retry, unless there are errors: its time
+/// would then be the tick's.
+fn unless_errors<'a>(
+    load: Load,
+    mut all: Vec<Contender<'a>>,
+    peer: Contender<'a>,
+) -> Vec<Contender<'a>> {
+    all.extend((!load.errors).then_some(peer));
+    all
+}
+
+fn whole_policy(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
+    let policy = Policy::builder("bench").standard().retry(immediate_retry()).build().unwrap();
+    let (recloser, belt) = (recloser(), Seatbelt::new());
+    let belt_layers = || (belt.timeout(TOTAL), belt.retry(), belt.breaker(), belt.timeout(ATTEMPT));
+
+    let (total, retry, breaker, attempt) = belt_layers();
+    let seatbelt = (total, retry, breaker, attempt, Execute::new(work)).into_service();
+    let guarded = || {
+        recloser.call(async { timeout(ATTEMPT, work(load)).await.unwrap_or(Err(harness::Down)) })
+    };
+    show(
+        "closure",
+        vec![
+            closure("staunch", load, || policy.call(|| work(load))),
+            closure("backon + recloser + tokio", load, || {
+                timeout(TOTAL, backon(guarded, |_| true))
+            }),
+            closure("seatbelt", load, || seatbelt.execute(load)),
+        ],
+    );
+
+    let stack = ServiceBuilder::new;
+    let (total, retry, breaker, attempt) = belt_layers();
+    let seatbelt = stack().layer(total).layer(retry).layer(breaker).layer(attempt);
+    let tower = stack().timeout(TOTAL).retry(Budgeted(None, 2));
+    let tower = tower
+        .map_future(|future| {
+            recloser.call(future).map_err(|_| tower::BoxError::from(harness::Down))
+        })
+        .timeout(ATTEMPT);
+    let resilience = stack().layer(resilience_timeout(TOTAL)).layer(resilience_retry());
+    let resilience = resilience.layer(resilience_breaker()).layer(resilience_timeout(ATTEMPT));
+    let contenders = vec![
+        service("staunch", load, stack().layer(PolicyLayer::new(policy.clone())).service_fn(work)),
+        service("tower + recloser", load, tower.service_fn(work)),
+        service("seatbelt", load, seatbelt.service_fn(work)),
+    ];
+    let resilience = service("tower-resilience", load, resilience.service_fn(work));
+    show("service", unless_errors(load, contenders, resilience));
+}
+
+fn retry(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
+    let (retrier, budget) = (immediate_retry().build("bench").unwrap(), budget());
+    let contenders = vec![
+        closure("staunch", load, || retrier.call(|| work(load))),
+        closure("backon + tower's budget", load, || async {
+            backon(|| work(load), |_| budget.withdraw()).await.inspect(|_| budget.deposit())
+        }),
+    ];
+    let tokio_retry = closure("tokio-retry + tower's budget", load, || async {
+        let may_retry = |_: &_| budget.withdraw();
+        let call = tokio_retry::RetryIf::start([Duration::ZERO; 2], || work(load), may_retry);
+        call.await.inspect(|_| budget.deposit())
+    });
+    show("closure", unless_errors(load, contenders, tokio_retry));
+
+    let stack = ServiceBuilder::new;
+    let ours = stack().layer(RetryLayer::new(retrier.clone())).layer(LiftLayer::new());
+    let contenders = vec![
+        service("staunch", load, ours.service_fn(work)),
+        service("tower", load, stack().retry(Budgeted(Some(&budget), 2)).service_fn(work)),
+    ];
+    let resilience =
+        service("tower-resilience", load, stack().layer(resilience_retry()).service_fn(work));
+    show("service", unless_errors(load, contenders, resilience));
+}
+
+fn breaker(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
+    let (circuit, failsafe, belt) =
+        (Breaker::new().build("bench").unwrap(), failsafe(), Seatbelt::new());
+    let seatbelt = (belt.breaker(), Execute::new(work)).into_service();
+    show(
+        "closure",
+        vec![
+            closure("staunch", load, || circuit.call(|| work(load))),
+            closure("failsafe", load, || failsafe.call(work(load))),
+            closure("seatbelt", load, || seatbelt.execute(load)),
+        ],
+    );
+
+    let stack = ServiceBuilder::new;
+    let ours = stack().layer(BreakerLayer::new(circuit.clone())).layer(LiftLayer::new());
+    show(
+        "service",
+        vec![
+            service("staunch", load, ours.service_fn(work)),
+            service("failsafe", load, service_fn(|load| failsafe.call(work(load)))),
+            service("seatbelt", load, stack().layer(belt.breaker()).service_fn(work)),
+            service(
+                "tower-resilience's count window",
+                load,
+                stack().layer(resilience_breaker()).service_fn(work),
+            ),
+        ],
+    );
+}
+
+/// Peers that do less, and the call alone.
+fn unlike_work() {
+    let mut table = Table::new("Beside peers that do less");
+    for load in Load::all().filter(|load| !load.errors && load.in_flight == 1) {
+        let (circuit, recloser) = (Breaker::new().build("bench").unwrap(), recloser());
+        let breakers = vec![
+            closure("staunch", load, || circuit.call(|| work(load))),
+            closure("recloser's count window", load, || recloser.call(work(load))),
+        ];
+        table.row(&format!("breaker, {load}"), CALLS, (!load.yields).then_some(1.0), breakers);
+
+        let retrier = Retry::new().build("bench").unwrap();
+        let retries = vec![
+            closure("staunch", load, || retrier.call(|| work(load))),
+            closure("backon with no budget", load, || backon(|| work(load), |_| true)),
+        ];
+        table.row(&format!("retry, {load}"), CALLS, None, retries);
+        table.row(
+            &format!("the bare call, {load}"),
+            CALLS,
+            None,
+            vec![closure("", load, || work(load))],
+        );
+    }
+}
