@@ -179,7 +179,6 @@ where
             let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) else { continue };
             *self.project().over = true;
             // Taken apart so that a success copies only its value, and not room for an error.
-            #[expect(clippy::needless_match)]
             return Poll::Ready(match outcome {
                 Ok(value) => Ok(value),
                 Err(error) => Err(error),
