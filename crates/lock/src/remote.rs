@@ -21,7 +21,8 @@ use tokio::{
 use crate::Error;
 
 static ACQUIRE: Script = Script::new(2, include_str!("acquire.lua"));
-static SETTLE: Script = Script::new(1, include_str!("settle.lua"));
+static RENEW: Script = Script::new(1, include_str!("renew.lua"));
+static RELEASE: Script = Script::new(1, include_str!("release.lua"));
 
 /// A Cluster's locks are spread over this many slots, each with one key for its last fence.
 /// Processes must agree on the number and on the hash, so neither can ever change.
@@ -99,12 +100,13 @@ impl Store {
         name: &str,
         wait: Duration,
     ) -> Result<(u64, Claim), Error> {
-        let mut pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(100), wait);
+        let mut pauses = None;
         loop {
             if let Some(won) = Deadline::never().run(self.try_acquire(name)).await?? {
                 return Ok(won);
             }
-            if !pauses.pause().await? {
+            let (first, longest) = (Duration::from_millis(2), Duration::from_millis(100));
+            if !pauses.get_or_insert_with(|| Pauses::new(first, longest, wait)).pause().await? {
                 return Err(Error::Busy);
             }
         }
@@ -195,7 +197,7 @@ impl Tenure {
 
     async fn renew(&self) -> Renewal {
         let (store, asked_at) = (&self.store, Instant::now());
-        let step = store.redis.step(&SETTLE).arg(&self.key).arg(&self.owner.0[..]);
+        let step = store.redis.step(&RENEW).arg(&self.key).arg(&self.owner.0[..]);
         match step.arg(store.lease_millis()).wait_for_replicas(store.replicas).run().await {
             Ok(true) => match &mut *self.safe_until.lock() {
                 Some(until) if Instant::now() < *until => {
@@ -211,7 +213,7 @@ impl Tenure {
     }
 
     async fn release(&self) -> Result<bool, staunch_redis::Error> {
-        self.store.redis.step(&SETTLE).arg(&self.key).arg(&self.owner.0[..]).run().await
+        self.store.redis.step(&RELEASE).arg(&self.key).arg(&self.owner.0[..]).run().await
     }
 
     /// Reads the clock rather than trust the renewing task, which may not have run since a pause.

@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 /// error that it raises fails that step alone; writes made before the error stay.
 ///
 /// The chunk runs once for each script call, so its locals can hold what the steps of one call
-/// share, such as the time.
+/// share, such as the time. It sees all their keys in `KEYS`, in order, and may return a second
+/// function to run after the last step. An error in either fails every step of the call.
 ///
 /// A step is sent again when its connection breaks, so **it must recognise its own repeat**.
 #[derive(Debug)]
@@ -47,7 +48,7 @@ impl Script {
         program.get_or_init(|| {
             let keys: Vec<_> = (1..=self.keys).map(|n| format!("KEYS[k + {n}]")).collect();
             let source = format!(
-                "{flags}local key_count, step = {count}, (function() {step}\nend)()\n\
+                "{flags}local key_count, step, finish = {count}, (function() {step}\nend)()\n\
                  {steps}{ending}return replies",
                 flags = if self.when_full { "#!lua flags=allow-oom\n" } else { "" },
                 count = self.keys,

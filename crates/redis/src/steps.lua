@@ -1,5 +1,5 @@
--- Runs the function `step` once for each waiting step. The word STEP_KEYS below is replaced by
--- the list of one step's keys.
+-- Runs the function `step` once for each waiting step, and then `finish` if there is one. The
+-- second argument of pcall is a placeholder for the list of one step's keys.
 -- KEYS: `key_count` keys for each step. ARGV: the same number of arguments for each step.
 -- Reply: one value or error for each step, in order.
 local KEYS, ARGV, pcall, unpack = KEYS, ARGV, pcall, unpack
@@ -14,4 +14,7 @@ for i = 1, steps do
   end
   -- A nil would end the list early.
   replies[i] = reply or false
+end
+if finish then
+  finish()
 end

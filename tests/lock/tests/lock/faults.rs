@@ -98,6 +98,26 @@ async fn work_is_cancelled_when_redis_forgets_its_lock() {
 }
 
 #[tokio::test]
+async fn releases_that_share_a_call_each_free_only_their_own_lock() {
+    let server = RedisServer::start().await;
+    let locks = connect(server.url()).await;
+    let mut guards = Vec::new();
+    for name in ["a", "b", "c", "d", "e"] {
+        guards.push(locks.try_acquire(name).await.unwrap());
+    }
+    server.execute(&["DEL", "staunch:lock:{0}:b", "staunch:lock:{0}:d"]).await;
+    let successor = locks.try_acquire("d").await.unwrap();
+    let released =
+        futures_util::future::join_all(guards.into_iter().map(|guard| guard.release())).await;
+    assert_eq!(
+        Vec::from_iter(released.iter().map(Result::is_ok)),
+        [true, false, true, false, true]
+    );
+    assert_eq!(server.query::<Vec<String>>(&["KEYS", "*lock*"]).await, ["staunch:lock:{0}:d"]);
+    successor.release().await.unwrap();
+}
+
+#[tokio::test]
 async fn work_that_wakes_from_a_pause_longer_than_its_lease_takes_no_step() {
     let server = RedisServer::start().await;
     let locks = connect(server.url()).await.lease(LEASE);
