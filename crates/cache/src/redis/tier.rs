@@ -171,9 +171,15 @@ fn millis(time: Duration) -> u64 {
 impl SharedTier for RedisTier {
     async fn get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
         let mut get = Cmd::with_capacity(keys.len() + 1, keys.len() * 64);
-        get.arg("MGET");
+        // A list costs more to write and to parse than its one element.
+        get.arg(if keys.len() == 1 { "GET" } else { "MGET" });
         keys.iter().for_each(|key| _ = get.arg(self.entry_key(key)));
-        let call = self.redis.pipelined::<Vec<_>>(get);
+        let call = async {
+            match keys.len() {
+                1 => self.redis.pipelined(get).await.map(|stored| vec![stored]),
+                _ => self.redis.pipelined(get).await,
+            }
+        };
         let got = self.guard(Urgency::Guarded, keys.len(), call, |got| got.as_ref().err()).await?;
         got.map_err(StoreError::new)
     }
