@@ -31,7 +31,6 @@ pub(crate) struct Inner {
     pub failovers: watch::Sender<()>,
     cluster: bool,
     places: Arc<Places>,
-    runtime: Handle,
     queue: mpsc::UnboundedSender<Waiting>,
     replicated_queue: mpsc::UnboundedSender<Waiting>,
 }
@@ -82,7 +81,6 @@ impl Redis {
             replicated_queue: lane(&replicated, Some(timeout / 2)),
             failovers: watch::Sender::new(()),
             places: Places::new(settings.max_waiting, cluster),
-            runtime: Handle::current(),
             topology,
             link,
             timeout,
@@ -118,7 +116,7 @@ impl Redis {
 
     /// The runtime that this handle depends on, and so the place for tasks that need the handle.
     pub fn runtime(&self) -> &Handle {
-        &self.0.runtime
+        &self.0.link.runtime
     }
 
     /// How many calls this handle has sent a second time. A step that leaves no trace cannot

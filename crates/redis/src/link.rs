@@ -19,7 +19,7 @@ use redis::{
     aio::{ConnectionLike, MultiplexedConnection},
     cluster_async::ClusterConnection,
 };
-use tokio::time::Instant;
+use tokio::{runtime::Handle, time::Instant};
 
 use crate::{Error, ErrorKind, durability, topology::Topology};
 
@@ -96,6 +96,7 @@ pub(crate) struct Link {
     /// `None` for the user's own connection, which mends itself or does not.
     topology: Option<Arc<Topology>>,
     timeout: Duration,
+    pub runtime: Handle,
     state: Mutex<State>,
     pub resends: AtomicU64,
 }
@@ -107,23 +108,17 @@ struct State {
     generation: u64,
     /// The attempt to connect that is under way, or that failed a moment ago.
     opening: Option<Shared<BoxFuture<'static, Result<(), Error>>>>,
-    /// When the oldest call that was given up was sent, if no reply has come since. Callers may
-    /// leave before the timeout, and a dead connection must be noticed all the same.
-    silent_since: Option<Instant>,
+    probing: bool,
 }
 
-/// Notes a call that ends without a reply, by timeout or by being dropped.
-struct Unanswered<'a> {
-    link: &'a Link,
-    generation: u64,
-    since: Option<Instant>,
-}
+/// Has the connection probed if a call ends without a reply. Callers may leave before the timeout,
+/// and a dead connection must be noticed all the same.
+struct Unanswered<'a>(Option<&'a Arc<Link>>);
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
-        let mut state = self.link.state.lock();
-        if state.generation == self.generation {
-            state.silent_since = self.since.map(|since| state.silent_since.unwrap_or(since));
+        if let Some(link) = self.0 {
+            link.probe();
         }
     }
 }
@@ -137,6 +132,7 @@ impl Link {
         Arc::new(Self {
             topology,
             timeout,
+            runtime: Handle::current(),
             resends: AtomicU64::new(0),
             state: Mutex::new(State { current, ..State::default() }),
         })
@@ -163,7 +159,7 @@ impl Link {
     ) -> Result<Value, Error> {
         let deadline = started + self.timeout;
         let (mut connection, generation) = self.connection(started).await?;
-        let mut unanswered = Unanswered { link: self, generation, since: Some(started) };
+        let mut unanswered = Unanswered(Some(self));
         let reply = async {
             match request {
                 Request::One(command) => connection.send(command).await,
@@ -171,14 +167,14 @@ impl Link {
             }
         };
         let reply = tokio::time::timeout_at(deadline, reply).await;
+        unanswered.0 = None;
         let reply = reply.unwrap_or_else(|_| Err(timed_out(self.timeout)));
         match &reply {
             Ok(reply) if is_from_replica(reply) && self.topology.is_some() => {
                 self.retire(generation);
                 return Err(Error::new(ErrorKind::ConnectionLost, "Redis is a read-only replica"));
             }
-            Ok(_) => unanswered.since = None,
-            Err(error) if error.kind() == ErrorKind::Timeout => {}
+            Ok(_) => {}
             Err(_) => self.retire(generation),
         }
         reply
@@ -189,9 +185,6 @@ impl Link {
         loop {
             let opening = {
                 let mut state = self.state.lock();
-                if state.silent_since.is_some_and(|since| now >= since + self.timeout) {
-                    self.replace(&mut state);
-                }
                 if let Some(connection) = &state.current {
                     return Ok((connection.clone(), state.generation));
                 }
@@ -202,6 +195,24 @@ impl Link {
                 opening.ok_or_else(|| Error::config("there is no Redis to connect to"))?;
             let opened = tokio::time::timeout_at(now + self.timeout, opening).await;
             opened.unwrap_or_else(|_| Err(timed_out(self.timeout).while_connecting("Redis")))?;
+        }
+    }
+
+    /// Replaces the connection unless it answers a PING, which in a Cluster every primary must.
+    fn probe(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        if self.topology.is_some()
+            && let Some(mut connection) = state.current.clone()
+            && !std::mem::replace(&mut state.probing, true)
+        {
+            let (link, generation) = (Arc::clone(self), state.generation);
+            drop(state);
+            self.runtime.spawn(async move {
+                if within(link.timeout, connection.send(&redis::cmd("PING"))).await.is_err() {
+                    link.retire(generation);
+                }
+                link.state.lock().probing = false;
+            });
         }
     }
 
@@ -222,7 +233,6 @@ impl Link {
 
     fn replace(self: &Arc<Self>, state: &mut State) {
         let Some(topology) = self.topology.clone() else { return };
-        state.silent_since = None;
         // A Cluster's other nodes still answer, so it serves on until its successor is ready.
         state.current.take_if(|current| !matches!(current, Connection::Cluster(_)));
         if state.opening.is_some() {
@@ -234,7 +244,7 @@ impl Link {
             Some(outcome.map(move |sent| sent.unwrap_or_else(|_| stopped())).boxed().shared());
         // A task of its own, so that connecting ends even if every caller is in a hurry.
         let link = Arc::clone(self);
-        tokio::spawn(async move {
+        self.runtime.spawn(async move {
             match topology.open().await {
                 Ok(connection) => {
                     let mut state = link.state.lock();

@@ -103,7 +103,8 @@ async fn work(orders: &str) {
 
 /// Runs the race, and counts its reads, its writes, and the reads that broke a bound.
 async fn race(void_leases: bool) -> (usize, usize, usize) {
-    let durable = RedisConfig::new().set("appendonly", "yes").start();
+    // Unlike `everysec`, this never puts off a write, so killing the server loses nothing.
+    let durable = RedisConfig::new().set("appendonly", "yes").set("appendfsync", "no").start();
     let (mut server, database) = tokio::join!(durable, RedisServer::start());
     let proxies = join_all((0..PROCESSES).map(|n| Proxy::start(server.port(), n as u64))).await;
     let mut workers = Vec::new();

@@ -146,3 +146,23 @@ async fn a_cluster_failover_is_followed_when_the_node_in_the_url_dies() {
     let kept = wait_for("a reply", || async { keep_first(&redis, "b", "second").await.ok() });
     assert_eq!(kept.await, "first");
 }
+
+#[tokio::test]
+async fn a_cluster_primary_that_falls_silent_is_left_though_the_others_answer() {
+    let mut cluster = Cluster::start(RedisConfig::new()).await;
+    cluster.add_replicas().await;
+    let second = std::time::Duration::from_secs(1);
+    let redis = Redis::builder().timeout(second).connect_timeout(second);
+    let redis =
+        wait_for("a connection", || async { redis.clone().connect(cluster.url()).await.ok() })
+            .await;
+    assert_eq!(cluster.owner_of(cluster.slot_of("b").await).await, 0);
+    assert_ne!(cluster.owner_of(cluster.slot_of("a").await).await, 0);
+    cluster.nodes[0].pause();
+    cluster.nodes[3].execute(&["CLUSTER", "FAILOVER", "TAKEOVER"]).await;
+    wait_until("a reply for a hasty caller", || async {
+        let _ = keep_first(&redis, "a", "x").await;
+        matches!(tokio::time::timeout(second / 5, keep_first(&redis, "b", "x")).await, Ok(Ok(_)))
+    })
+    .await;
+}
