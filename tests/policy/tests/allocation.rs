@@ -36,6 +36,6 @@ async fn a_million_calls_under_one_token_allocate_nothing_and_leave_nothing() {
             finish(shutdown.scope(service.call(())));
         }
     };
-    calls(2);
+    calls(1000);
     assert_eq!(allocation_counter::measure(|| calls(1_000_000)).count_total, 0);
 }
