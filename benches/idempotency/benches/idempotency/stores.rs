@@ -185,6 +185,10 @@ fn on_redis(runtime: &Runtime) {
             &format!("by hand {}", growth(runtime, &theirs, SMALL, &used)),
         );
     }
+
+    runtime.block_on(server.execute(&["CONFIG", "SET", "appendonly", "no"]));
+    let mut table = Table::new("Idempotency on one Redis with no append-only file");
+    compare(&mut table, runtime, (&ours, &theirs), &empty, &loads[..1]);
 }
 
 fn on_cluster(runtime: &Runtime) {
