@@ -5,10 +5,11 @@ use std::io::ErrorKind::{ConnectionRefused, TimedOut};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use staunch_idempotency::store::{Action, Reply, Step, Token};
 use staunch_idempotency::{Error, Fingerprint, Idempotency, Key, Recovery, Store, testing};
 use staunch_policy::Policy;
 use staunch_retry::Retry;
-use testkit::{Worker, wait_until, worker};
+use testkit::{Worker, worker};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -127,22 +128,26 @@ async fn all_or_nothing_work_that_was_refused_frees_the_key(store: Shared) {
 
 async fn work_that_outlasts_three_leases_runs_once(store: Shared) {
     let ((link, calls), runs, key) = (Link::with_calls(store), Runs::default(), key());
-    let calls = calls.lease(ms(1500));
     // These duplicates would take over the moment that the lease ran out.
     let eager =
-        || link.bypass(&calls).lease(ms(1500)).safe_to_rerun().run(&key, || runs.run_for(secs(5)));
+        || link.bypass(&calls).lease(secs(2)).safe_to_rerun().run(&key, || runs.run_for(ms(6500)));
     let (first, second) = tokio::join!(eager(), eager());
     assert_eq!((first.unwrap().value, second.unwrap().value, runs.count()), (1, 1, 1));
 }
 
-/// Starts work whose renewals do not arrive, as if its process were paused.
+/// Starts work and ends its lease behind its back, as if its process had been paused that long.
 async fn pause_an_owner(store: &Shared) -> (Link, Idempotency, Held) {
     let (link, calls) = Link::with_calls(store.clone());
-    let (others, key) = (link.bypass(&calls), key());
     link.set("renew", Fault::Down);
-    let held = hold(&calls.lease(ms(100))).await;
-    wait_until("doubt", || is_in_doubt(&others, &key)).await;
-    (link, others, held)
+    let held = hold(&calls).await;
+
+    let id = format!("{}::{}", calls.name(), key().id()).as_str().into();
+    let step =
+        |owner, action| Step { owner, fingerprint: key().fingerprint(), window: secs(600), action };
+    let read = store.apply(&id, &step(Token::random(), Action::Read)).await;
+    let Ok(Reply::Refused(Some(record))) = read else { panic!("{read:?}") };
+    store.apply(&id, &step(record.owner, Action::Renew { lease: ms(0) })).await.unwrap();
+    (link.clone(), link.bypass(&calls), held)
 }
 
 async fn an_owner_that_was_taken_over_can_neither_overwrite_nor_delete(store: Shared) {
