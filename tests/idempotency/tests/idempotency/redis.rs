@@ -10,8 +10,9 @@ use testkit::{Cluster, Proxy, RedisConfig, RedisServer, Sentinel, wait_for, work
 use crate::cases;
 use crate::support::*;
 
+/// With a sync each second, a busy disk can hold up the server for longer than a call may take.
 fn logged() -> RedisConfig {
-    RedisConfig::new().set("appendonly", "yes")
+    RedisConfig::new().set("appendonly", "yes").set("appendfsync", "no")
 }
 
 async fn check(store: RedisStore) {
