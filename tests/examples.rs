@@ -11,7 +11,7 @@ fn examples() -> Vec<(String, String)> {
     let programs = folder.filter_map(|entry| {
         let path = entry.unwrap().path();
         let main = if path.is_dir() { path.join("main.rs") } else { path.clone() };
-        (main.extension()? == "rs").then_some(())?;
+        (main.extension()? == "rs" && main.exists()).then_some(())?;
         Some((path.file_stem()?.to_str()?.to_owned(), fs::read_to_string(main).unwrap()))
     });
     programs.collect()

@@ -4,6 +4,8 @@
 //! Set `REDIS_URL` to keep the idempotency records in Redis.
 
 mod gateway;
+#[path = "../shared/mod.rs"]
+mod shared;
 
 use std::{
     collections::HashMap,
@@ -17,8 +19,7 @@ use serde::Serialize;
 use staunch::{
     Breaker, BreakerLayer, Error, IdempotencyLayer, LiftLayer, Retry, RetryLayer, TimeoutLayer,
     events::{self, What},
-    idempotency::{Idempotency, Key, MemoryStore, Recovery, RedisConnectError, RedisStore, Store},
-    redis::Redis,
+    idempotency::{Idempotency, Key, Recovery, Store},
 };
 use tokio::time::sleep;
 use tower::{Service, ServiceBuilder, ServiceExt};
@@ -98,19 +99,6 @@ async fn customers<F: Future<Output = bool>>(pay: impl Fn(Order) -> F) {
     .await;
 }
 
-async fn store() -> anyhow::Result<Arc<dyn Store>> {
-    let Ok(url) = std::env::var("REDIS_URL") else { return Ok(Arc::new(MemoryStore::new())) };
-    let redis = Redis::connect(&url).await?;
-    println!("Keeping the records in Redis.");
-    match RedisStore::new(redis.clone()).await {
-        Err(why @ RedisConnectError::Forgetful { .. }) => {
-            println!("It is not durable, which will do for a demo but not for money:\n  {why}");
-            Ok(Arc::new(RedisStore::allow_forgetful(redis)))
-        }
-        store => Ok(Arc::new(store?)),
-    }
-}
-
 /// Prints every move of the breaker, and the first of each other kind of event.
 fn narrate(gateway: Gateway) {
     let seen = Mutex::new(HashMap::new());
@@ -126,7 +114,7 @@ fn narrate(gateway: Gateway) {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let store = store().await?;
+    let store = shared::store().await?;
     let (for_plain, for_staunch) = (Gateway::start()?, Gateway::start()?);
     let service = guarded(&for_staunch, store)?;
     println!("Placing {ORDERS} orders each way. The gateway is down for {OUTAGE:?}.\n");

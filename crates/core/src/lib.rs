@@ -16,7 +16,12 @@ pub mod events;
 mod keyed;
 pub mod lease;
 mod lift;
+#[cfg(feature = "http")]
+#[doc(hidden)]
+pub mod problem;
 mod setting;
+#[cfg(feature = "tonic")]
+mod status;
 mod stop;
 pub mod stripe;
 pub mod tally;
@@ -30,6 +35,8 @@ pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;
 pub use error::{BoxError, Boxed, Error};
 pub use keyed::{Idle, Keyed};
+#[doc(hidden)]
+pub use lift::take_ready;
 pub use lift::{Lift, LiftFuture, LiftLayer};
 pub use setting::SettingError;
 pub use stop::{KeyRefusal, Stop};

@@ -8,6 +8,7 @@ use std::{
 use staunch_core::{
     ByClass, Classifier, Error, Stop, Verdict,
     stripe::{Lender, Loan},
+    take_ready,
 };
 use tower_layer::Layer;
 use tower_service::Service;
@@ -70,11 +71,7 @@ where
         let mut permit = Permit::new(self.layer.limiter.lend());
         let stage = match permit.try_admit() {
             Ok(true) => Stage::Running { future: self.inner.call(request) },
-            Ok(false) => {
-                // It is this instance that is ready, so it goes with the request.
-                let clone = self.inner.clone();
-                Stage::Waiting { call: Some((std::mem::replace(&mut self.inner, clone), request)) }
-            }
+            Ok(false) => Stage::Waiting { call: Some((take_ready(&mut self.inner), request)) },
             Err(reason) => Stage::Refused { reason },
         };
         LimitFuture { stage, permit, classifier: self.layer.classifier.clone() }

@@ -34,6 +34,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `retry`, `breaker`, `limit`, `policy`, `idempotency` | The defaults: those parts, all in process |
+//! | `http` | Layers for axum and hyper, servers and clients |
+//! | `reqwest`, `tonic` | The same for reqwest and reqwest-middleware, and for gRPC |
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `redis`, `postgres` | Those stores, for each part that is on |
 //! | `config` | Policies from files |
@@ -52,6 +54,8 @@ pub use staunch_core::{
     Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
     WithText, deadline, events,
 };
+#[cfg(feature = "http")]
+pub use staunch_http as http;
 #[cfg(feature = "idempotency")]
 pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};
 #[cfg(feature = "limit")]

@@ -141,8 +141,7 @@ where
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        let clone = self.inner.clone();
-        let mut ready = std::mem::replace(&mut self.inner, clone);
+        let mut ready = crate::take_ready(&mut self.inner);
         Box::pin(self.faults.call(move || ready.call(request)))
     }
 }

@@ -10,6 +10,8 @@ use std::{marker::PhantomData, time::Duration};
 
 pub use requests::{Cloned, CopiedBy, IdempotentWhen, Requests, Uncopied};
 pub use service::{AttemptFuture, AttemptService, Errors, Lifting, Stacked};
+#[doc(hidden)]
+pub use service::{Sent, send};
 use staunch_core::{ByClass, ByError, Class, WithText, events::Emitter, stripe::Lender};
 use tower_layer::Layer;
 

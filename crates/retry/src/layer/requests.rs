@@ -38,7 +38,7 @@ impl<R> Requests<R> for Uncopied {
 
 /// Requests that a function copies, when it can.
 #[derive(Clone, Copy, Debug)]
-pub struct CopiedBy<F>(pub(super) F);
+pub struct CopiedBy<F>(pub F);
 
 impl<R, F: Fn(&R) -> Option<R> + Clone> Requests<R> for CopiedBy<F> {
     fn copy(&self, request: &R) -> Option<R> {

@@ -2,6 +2,7 @@
 
 use std::{
     marker::PhantomData,
+    ops::Deref,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -85,7 +86,7 @@ where
 {
     type Response = S::Response;
     type Error = M::Flat;
-    type Future = AttemptFuture<Run<Loan<P>, C, Sending<S, R, M, Q>>, M>;
+    type Future = Sent<Loan<P>, C, S, R, M, Q>;
 
     #[inline]
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), M::Flat>> {
@@ -96,12 +97,35 @@ where
     fn call(&mut self, request: R) -> Self::Future {
         let AttemptLayer { steps, classifier, requests, idempotent, .. } = &self.layer;
         let idempotent = *idempotent || requests.is_idempotent(&request);
-        let mut course = Course::new(steps.lend(), classifier.clone(), idempotent);
-        course.start_clock();
         let (service, requests) = (self.inner.clone(), requests.clone());
-        let sending = Sending { service, request: Some(request), requests, errors: PhantomData };
-        AttemptFuture { run: Run::new(course, sending), errors: PhantomData }
+        send(steps.lend(), classifier.clone(), idempotent, service, request, requests)
     }
+}
+
+/// The future of [`send`].
+pub type Sent<P, C, S, R, M, Q> = AttemptFuture<Run<P, C, Sending<S, R, M, Q>>, M>;
+
+/// Sends one request to `service` under a policy. Its clock starts now.
+#[inline(always)]
+pub fn send<P, C, S, R, M, Q>(
+    steps: P,
+    classifier: C,
+    idempotent: bool,
+    service: S,
+    request: R,
+    requests: Q,
+) -> Sent<P, C, S, R, M, Q>
+where
+    P: Deref<Target: Steps>,
+    C: Classifier<S::Response, S::Error>,
+    S: Service<R>,
+    M: Errors<S::Error>,
+    Q: Requests<R>,
+{
+    let mut course = Course::new(steps, classifier, idempotent);
+    course.start_clock();
+    let sending = Sending { service, request: Some(request), requests, errors: PhantomData };
+    AttemptFuture { run: Run::new(course, sending), errors: PhantomData }
 }
 
 pub struct Sending<S, R, M, Q> {

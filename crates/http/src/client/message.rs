@@ -1,0 +1,77 @@
+//! What the client needs of requests and responses.
+
+use http::{HeaderMap, Method, StatusCode, header};
+use staunch_retry::layer::Requests;
+
+/// A request of reqwest or of the `http` crate.
+pub trait HttpRequest {
+    /// Its method.
+    fn method(&self) -> &Method;
+
+    /// Its headers.
+    fn headers_mut(&mut self) -> &mut HeaderMap;
+
+    /// Its host, with the port if it names one.
+    fn host(&self) -> &str;
+
+    /// Its URL, if its client may follow redirects.
+    fn redirectable_url(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// A response of reqwest or of the `http` crate.
+pub trait HttpResponse {
+    /// Its status.
+    fn status(&self) -> StatusCode;
+
+    /// Its headers.
+    fn headers(&self) -> &HeaderMap;
+
+    /// The URL that it came from, if its client may follow redirects.
+    fn final_url(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// Copies a reqwest request unless its body is a stream, and an `http::Request` whose body is
+/// `Clone`.
+#[derive(Clone, Copy, Debug)]
+pub struct Copies;
+
+impl<B: Clone> Requests<http::Request<B>> for Copies {
+    fn copy(&self, request: &http::Request<B>) -> Option<http::Request<B>> {
+        Some(request.clone())
+    }
+}
+
+pub(super) fn without_credentials(authority: &str) -> &str {
+    authority.rsplit_once('@').map_or(authority, |(_, host)| host)
+}
+
+impl<B> HttpRequest for http::Request<B> {
+    fn method(&self) -> &Method {
+        self.method()
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
+    }
+
+    fn host(&self) -> &str {
+        match self.uri().authority() {
+            Some(authority) => without_credentials(authority.as_str()),
+            None => self.headers().get(header::HOST).and_then(|it| it.to_str().ok()).unwrap_or(""),
+        }
+    }
+}
+
+impl<B> HttpResponse for http::Response<B> {
+    fn status(&self) -> StatusCode {
+        self.status()
+    }
+
+    fn headers(&self) -> &HeaderMap {
+        self.headers()
+    }
+}

@@ -1,0 +1,177 @@
+//! A policy on an HTTP client.
+
+mod classify;
+mod message;
+#[cfg(feature = "reqwest")]
+mod reqwest;
+
+use std::{
+    ops::Deref,
+    task::{Context, Poll},
+};
+
+use classify::Exchange;
+pub use classify::{HttpError, Responses};
+#[cfg(feature = "tonic")]
+pub(crate) use classify::{causes, is_tls_refusal};
+use http::HeaderValue;
+pub use message::{Copies, HttpRequest, HttpResponse};
+use staunch_core::{Deadline, Error, Keyed};
+use staunch_policy::Policy;
+use staunch_retry::layer::{CopiedBy, Lifting, Requests, Sent, send};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::headers::{IDEMPOTENCY_KEY, TIMEOUT_MS};
+
+/// A [`Policy`] for an HTTP client, with a breaker and a budget for each host.
+///
+/// It is a tower layer for reqwest and hyper clients, and a reqwest-middleware `Middleware`.
+/// A request is sent again only if its method is idempotent, it has an `Idempotency-Key`, or it is
+/// known to have had no effect. When attempts end on a response, the caller gets that response.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientLayer<Q = Copies> {
+    hosts: Keyed<String, Policy>,
+    responses: Responses,
+    adds_keys: bool,
+    sends_deadline: bool,
+    requests: Q,
+}
+
+impl ClientLayer {
+    /// Keeps breakers and budgets for up to 1,024 hosts.
+    pub fn new(policy: Policy) -> Self {
+        Self::with_hosts(policy.by_key(1024))
+    }
+
+    /// Takes each host's policy from `hosts`, made by [`Policy::by_key`]. Its keys are as in
+    /// `example.com` or `127.0.0.1:8080`.
+    pub fn with_hosts(hosts: Keyed<String, Policy>) -> Self {
+        Self {
+            hosts,
+            responses: Responses,
+            adds_keys: false,
+            sends_deadline: false,
+            requests: Copies,
+        }
+    }
+
+    /// For requests whose body is not `Clone`. One for which `copy` gives `None` is sent once.
+    pub fn copy_with<R, F: Fn(&R) -> Option<R>>(self, copy: F) -> ClientLayer<CopiedBy<F>> {
+        let Self { hosts, responses, adds_keys, sends_deadline, .. } = self;
+        ClientLayer { hosts, responses, adds_keys, sends_deadline, requests: CopiedBy(copy) }
+    }
+}
+
+impl<Q> ClientLayer<Q> {
+    /// Gives each POST or PATCH with no `Idempotency-Key` a random one, the same for all its
+    /// attempts, and so retries it. Use this only for servers that honour the header.
+    pub fn add_idempotency_keys(self) -> Self {
+        Self { adds_keys: true, ..self }
+    }
+
+    /// Tells the server how long each attempt will be waited for, in `X-Timeout-Ms`.
+    pub fn send_deadline(self) -> Self {
+        Self { sends_deadline: true, ..self }
+    }
+
+    /// See [`Responses::without_redirects`].
+    pub fn without_redirects(self) -> Self {
+        Self { responses: self.responses.without_redirects(), ..self }
+    }
+
+    fn send<S, R>(&self, service: S, mut request: R) -> Sending<S, R, Q>
+    where
+        S: Service<R, Response: HttpResponse, Error: HttpError>,
+        R: HttpRequest,
+        Q: Requests<R>,
+    {
+        let idempotent_method = request.method().is_idempotent();
+        let key = request.headers_mut().get(IDEMPOTENCY_KEY);
+        let mut keyed =
+            key.is_some_and(|key| !matches!(key.as_bytes().trim_ascii(), b"" | b"\"\""));
+        if self.adds_keys && !keyed && !idempotent_method {
+            let key = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
+            if let Ok(key) = HeaderValue::try_from(format!("\"{key}\"")) {
+                keyed = true;
+                request.headers_mut().insert(IDEMPOTENCY_KEY, key);
+            }
+        }
+        let idempotent = idempotent_method || keyed;
+        let sent_to = (!idempotent).then(|| request.redirectable_url().map(Box::from)).flatten();
+        let exchange = Exchange { responses: self.responses, keyed, sent_to };
+        let policy = Host(self.hosts.get(request.host()));
+        let service = Timed { inner: service, on: self.sends_deadline };
+        send(policy, exchange, idempotent, service, request, self.requests.clone())
+    }
+}
+
+type Sending<S, R, Q> = Sent<Host, Exchange, Timed<S>, R, Lifting, Q>;
+
+pub struct Host(Policy);
+
+impl Deref for Host {
+    type Target = Policy;
+
+    fn deref(&self) -> &Policy {
+        &self.0
+    }
+}
+
+impl<S, Q: Clone> Layer<S> for ClientLayer<Q> {
+    type Service = ClientService<S, Q>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        ClientService { inner, layer: self.clone() }
+    }
+}
+
+/// The service of [`ClientLayer`].
+#[derive(Clone, Debug)]
+pub struct ClientService<S, Q = Copies> {
+    inner: S,
+    layer: ClientLayer<Q>,
+}
+
+impl<R: HttpRequest, S, Q: Requests<R>> Service<R> for ClientService<S, Q>
+where
+    S: Service<R, Response: HttpResponse, Error: HttpError> + Clone,
+{
+    type Response = S::Response;
+    type Error = Error<S::Error>;
+    type Future = Sending<S, R, Q>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: R) -> Self::Future {
+        self.layer.send(self.inner.clone(), request)
+    }
+}
+
+/// Writes each attempt's own remaining time into its request.
+pub struct Timed<S> {
+    inner: S,
+    on: bool,
+}
+
+impl<R: HttpRequest, S: Service<R>> Service<R> for Timed<S> {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = S::Future;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: R) -> S::Future {
+        if self.on
+            && let Some(left) = Deadline::current().remaining()
+        {
+            request.headers_mut().insert(TIMEOUT_MS, (left.as_millis() as u64).into());
+        }
+        self.inner.call(request)
+    }
+}

@@ -1,0 +1,244 @@
+use std::sync::{Arc, Mutex};
+
+use axum::{
+    Router,
+    extract::Path,
+    response::{AppendHeaders, Redirect},
+    routing::any,
+};
+use bytes::Bytes;
+use http::{HeaderMap, Method, StatusCode};
+use http_body_util::Full;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use staunch::{
+    Breaker, Class, Policy, Stop,
+    http::{Problem, Responses},
+    testing::Recorder,
+};
+use tower::{Layer, ServiceExt};
+
+use crate::support::*;
+
+/// Answers `/STATUS` with that status, with each `echo-NAME` header as `NAME`, and with the count
+/// of requests as its body.
+async fn echoing(hits: &Counter) -> String {
+    let hits = hits.clone();
+    let answer = async move |Path(status): Path<u16>, headers: HeaderMap, _: Bytes| {
+        let echoed = headers.iter().filter_map(|(name, value)| {
+            Some((name.as_str().strip_prefix("echo-")?.to_owned(), value.clone()))
+        });
+        let echoed = AppendHeaders(echoed.collect::<Vec<_>>());
+        (StatusCode::from_u16(status).unwrap(), echoed, hits.bump().to_string())
+    };
+    serve(Router::new().route("/{status}", any(answer))).await
+}
+
+const HINT: (&str, &str) = ("echo-retry-after", "0");
+const KEY: (&str, &str) = ("idempotency-key", "k");
+
+#[tokio::test]
+async fn method_status_and_key_decide_what_is_sent_again_on_every_client() {
+    let hits = Counter::default();
+    let url = echoing(&hits).await;
+    let mut table = vec![
+        (Method::POST, 429, vec![], 3),
+        (Method::POST, 503, vec![HINT], 3),
+        (Method::POST, 503, vec![HINT, ("echo-x-effect", "unknown")], 1),
+        (Method::POST, 500, vec![("idempotency-key", "")], 1),
+        (Method::POST, 409, vec![KEY, HINT], 3),
+        (Method::POST, 409, vec![KEY], 1),
+        (Method::PUT, 409, vec![HINT], 1),
+        (Method::POST, 503, vec![KEY, HINT, ("echo-idempotent-replayed", "true")], 1),
+        (Method::POST, 500, vec![KEY, ("echo-x-effect", "in-doubt")], 1),
+        (Method::GET, 429, vec![("echo-retry-after", "3600")], 1),
+        (Method::GET, 429, vec![("echo-retry-after", "-1")], 3),
+        (Method::POST, 429, vec![("echo-retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")], 3),
+    ];
+    for status in [408, 500, 502, 503, 504] {
+        table.extend([Method::GET, Method::PUT, Method::DELETE].map(|it| (it, status, vec![], 3)));
+        table.extend([Method::POST, Method::PATCH].map(|it| (it, status, vec![], 1)));
+        table.push((Method::POST, status, vec![KEY], 3));
+    }
+    table.extend([200, 400, 401, 404, 422, 501].map(|status| (Method::GET, status, vec![], 1)));
+
+    let (middleware, reqwest) = (client(layer(quick())), layer(quick()).layer(plain()));
+    let hyper = layer(quick()).layer(Client::builder(TokioExecutor::new()).build_http());
+    for (method, status, headers, attempts) in table {
+        let request = http::Request::builder().method(&method).uri(format!("{url}/{status}"));
+        let request = headers.iter().fold(request, |it, (name, value)| it.header(*name, *value));
+        let request = request.body(Bytes::from("order")).unwrap();
+        let for_reqwest = || reqwest::Request::try_from(request.clone()).unwrap();
+        let row = format!("{method} {status} {headers:?}");
+
+        // The caller gets the last response, with its body.
+        let response = middleware.execute(for_reqwest()).await.unwrap();
+        assert_eq!(response.status(), status);
+        assert_eq!(
+            (response.text().await.unwrap(), hits.take()),
+            (attempts.to_string(), attempts),
+            "{row}"
+        );
+        reqwest.clone().oneshot(for_reqwest()).await.unwrap();
+        assert_eq!(hits.take(), attempts, "{row}");
+        hyper.clone().oneshot(request.map(Full::new)).await.unwrap();
+        assert_eq!(hits.take(), attempts, "{row}");
+    }
+}
+
+#[tokio::test]
+async fn responses_classes_calls_in_a_closure_and_keeps_the_query_out_of_events() {
+    let (hits, events, http) = (Counter::default(), Recorder::new(), plain());
+    let (policy, url) =
+        (quick().listener(events.listener()).build().unwrap(), echoing(&hits).await);
+    let get = || http.get(format!("{url}/503")).send();
+    let response = policy.idempotent().classify(Responses).call(get).await.unwrap();
+    assert_eq!((response.status().as_u16(), hits.take()), (503, 3));
+
+    let checked = || async { http.get(format!("{url}/404")).send().await?.error_for_status() };
+    let error = policy.idempotent().classify(Responses).call(checked).await.unwrap_err();
+    assert_eq!((error.class(), hits.take()), (Class::Permanent, 1));
+
+    let error = policy.classify(Responses).call(|| http.get("not a url").send()).await.unwrap_err();
+    assert_eq!((error.class(), error.may_have_taken_effect()), (Class::Permanent, false));
+
+    let (dead, _socket) = refusing();
+    let secret = || http.get(format!("{dead}/?token=secret")).send();
+    policy.idempotent().classify(Responses).call(secret).await.unwrap_err();
+    let events = format!("{:?}", events.events());
+    assert!(
+        events.contains("Status(503)")
+            && events.contains("ConnectionRefused")
+            && !events.contains("secret")
+    );
+}
+
+#[tokio::test]
+async fn a_post_with_no_key_that_times_out_is_sent_once() {
+    let hits = Counter::default();
+    let counted = hits.clone();
+    let hang = async move || {
+        counted.bump();
+        std::future::pending::<()>().await
+    };
+    let url = serve(Router::new().route("/", any(hang))).await;
+    let error =
+        client(layer(quick().attempt_timeout(ms(500)))).post(&url).send().await.unwrap_err();
+    assert_eq!(unwrapped(&error).reason(), Some(Stop::AttemptTimedOut));
+    let error = client(layer(quick())).post(&url).timeout(ms(500)).send().await.unwrap_err();
+    assert_eq!(unwrapped(&error).reason(), Some(Stop::NotIdempotent));
+    hits.reaches(2).await;
+    assert_eq!(hits.get(), 2);
+}
+
+#[tokio::test]
+async fn a_post_that_was_answered_with_a_redirect_is_not_sent_again() {
+    let ((dead, _socket), hits) = (refusing(), Counter::default());
+    for target in [dead, echoing(&Counter::default()).await + "/429"] {
+        let posts = hits.clone();
+        let redirect = async move || (posts.bump(), Redirect::to(&target)).1;
+        let url = serve(Router::new().route("/", any(redirect))).await;
+        if let Err(error) = client(layer(quick())).post(&url).send().await {
+            assert!(unwrapped(&error).may_have_taken_effect());
+        }
+        assert_eq!(hits.take(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_post_that_is_known_never_to_have_been_sent_is_sent_again() {
+    let (dead, _socket) = refusing();
+    let error = client(layer(quick()).without_redirects()).post(&dead).send().await.unwrap_err();
+    let error = unwrapped(&error);
+    assert_eq!(
+        (error.reason(), error.may_have_taken_effect()),
+        (Some(Stop::AttemptsExhausted), false)
+    );
+
+    let hyper = layer(quick()).layer(Client::builder(TokioExecutor::new()).build_http());
+    let error =
+        hyper.oneshot(http::Request::post(dead).body(String::new()).unwrap()).await.unwrap_err();
+    assert_eq!(
+        (error.reason(), error.may_have_taken_effect()),
+        (Some(Stop::AttemptsExhausted), false)
+    );
+}
+
+#[tokio::test]
+#[expect(deprecated, reason = "ring is the provider that builds fastest")]
+async fn a_certificate_that_fails_its_check_is_permanent() {
+    let server = testkit::RedisConfig::new().tls().start().await;
+    let tls = rustls::ClientConfig::builder_with_provider(
+        rustls::crypto::ring::default_provider().into(),
+    );
+    let tls = tls.with_safe_default_protocol_versions().unwrap();
+    let tls = tls.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+    let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls).https_only();
+    let hyper = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
+    let request =
+        http::Request::get(format!("https://127.0.0.1:{}", server.port())).body(String::new());
+    let error = layer(quick()).layer(hyper).oneshot(request.unwrap()).await.unwrap_err();
+    assert_eq!((error.class(), error.reason()), (Class::Permanent, None), "{error:?}");
+}
+
+#[tokio::test]
+async fn a_streaming_body_is_sent_once_and_its_real_response_returned() {
+    let hits = Counter::default();
+    let url = echoing(&hits).await + "/503";
+    let stream = || futures_util::stream::iter([std::io::Result::Ok("chunk")]);
+    let response =
+        client(layer(quick())).put(&url).body(reqwest::Body::wrap_stream(stream())).send().await;
+    assert_eq!((response.unwrap().status().as_u16(), hits.take()), (503, 1));
+
+    let never = |_: &http::Request<axum::body::Body>| None;
+    let hyper =
+        layer(quick()).copy_with(never).layer(Client::builder(TokioExecutor::new()).build_http());
+    let request = http::Request::put(url).body(axum::body::Body::from_stream(stream())).unwrap();
+    assert_eq!((hyper.oneshot(request).await.unwrap().status().as_u16(), hits.take()), (503, 1));
+}
+
+#[tokio::test]
+async fn an_added_key_is_the_same_for_each_attempt_and_new_for_each_call() {
+    let keys = Arc::new(Mutex::new(Vec::new()));
+    let seen = keys.clone();
+    let note = async move |headers: HeaderMap| {
+        seen.lock().unwrap().push(headers.get("idempotency-key").cloned());
+        StatusCode::BAD_GATEWAY
+    };
+    let url = serve(Router::new().route("/", any(note))).await;
+    let http = client(layer(quick()).add_idempotency_keys());
+    for request in
+        [http.post(&url), http.post(&url), http.post(&url).header(KEY.0, KEY.1), http.get(&url)]
+    {
+        request.send().await.unwrap();
+    }
+    let mut keys = keys.lock().unwrap().clone();
+    assert_eq!(keys.len(), 12);
+    keys.dedup();
+    assert_eq!(keys[2..], [Some(KEY.1.try_into().unwrap()), None]);
+}
+
+#[tokio::test]
+async fn one_dead_host_does_not_stop_calls_to_another() {
+    let breaker = Breaker::new().consecutive_failures(3).min_span(ms(0)).open_for(ms(600_000));
+    let ((dead, _socket), http) = (refusing(), client(layer(quick().breaker(breaker))));
+    http.get(&dead).send().await.unwrap_err();
+    let error = http.get(format!("{dead}/other")).send().await.unwrap_err();
+    assert!(matches!(unwrapped(&error).reason(), Some(Stop::CircuitOpen { .. })));
+    assert!(http.get(echoing(&Counter::default()).await + "/200").send().await.is_ok());
+}
+
+#[tokio::test]
+async fn a_refusal_that_follows_a_charge_does_not_invite_a_keyless_post_again() {
+    let (charges, shipping) = (Counter::default(), Policy::standard("shipping"));
+    shipping.circuit().force_open();
+    let counted = charges.clone();
+    let handler = async move || {
+        counted.bump();
+        shipping.call(|| async { std::io::Result::Ok(()) }).await?;
+        Ok::<_, Problem>(())
+    };
+    let url = serve(Router::new().route("/", any(handler))).await;
+    let response = client(layer(quick())).post(url).send().await.unwrap();
+    assert_eq!((response.status().as_u16(), charges.get()), (503, 1));
+    assert_eq!(response.headers()["retry-after"], "5");
+}
