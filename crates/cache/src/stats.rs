@@ -2,8 +2,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use staunch_core::{
     events::{Emitter, What},
-    stripe::{Padded, Stripes},
+    stripe::Padded,
 };
+use thread_local::ThreadLocal;
 
 /// What answered a read.
 #[derive(Clone, Copy)]
@@ -55,24 +56,21 @@ impl Stats {
 
 pub(crate) struct Telemetry {
     pub events: Emitter,
-    reads: Stripes<Padded<[AtomicU64; TIER_NAMES.len()]>>,
+    reads: ThreadLocal<Padded<[AtomicU64; TIER_NAMES.len()]>>,
     loads: AtomicU64,
     failed_loads: AtomicU64,
 }
 
 impl Telemetry {
     pub fn new(events: Emitter) -> Self {
-        Self {
-            events,
-            reads: Stripes::new(Padded::default),
-            loads: 0.into(),
-            failed_loads: 0.into(),
-        }
+        Self { events, reads: ThreadLocal::new(), loads: 0.into(), failed_loads: 0.into() }
     }
 
     #[inline]
     pub fn read(&self, tier: Tier) {
-        self.reads.local().0[tier as usize].fetch_add(1, Relaxed);
+        // Only this thread writes it, which spares a locked instruction.
+        let count = &self.reads.get_or_default().0[tier as usize];
+        count.store(count.load(Relaxed) + 1, Relaxed);
         if self.events.is_heard() {
             self.events.emit(What::CacheRead { tier: TIER_NAMES[tier as usize] });
         }

@@ -13,7 +13,7 @@ pub struct Owner(pub [u8; 16]);
 impl Owner {
     /// A new token.
     pub fn random() -> Self {
-        Self(rand::random())
+        Self(rand::random::<u128>().to_ne_bytes())
     }
 }
 

@@ -67,39 +67,3 @@ impl<T> AsRef<T> for Loan<T> {
         self
     }
 }
-
-/// A few copies of a value, of which each thread uses one.
-#[derive(Debug)]
-pub struct Stripes<T>(Box<[T]>);
-
-impl<T> Stripes<T> {
-    /// Makes one copy for each core, up to 16.
-    pub fn new(make: impl FnMut() -> T) -> Self {
-        static COUNT: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            cores.next_power_of_two().clamp(4, 16)
-        });
-        Self(std::iter::repeat_with(make).take(*COUNT).collect())
-    }
-
-    /// This thread's copy.
-    #[inline]
-    pub fn local(&self) -> &T {
-        &self.0[thread_number() & (self.0.len() - 1)]
-    }
-
-    /// Every copy.
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.iter()
-    }
-}
-
-#[inline]
-fn thread_number() -> usize {
-    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
-    thread_local!(static NUMBER: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-    if NUMBER.get() == 0 {
-        NUMBER.set(NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
-    }
-    NUMBER.get()
-}

@@ -194,9 +194,7 @@ where
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        // A clone of a ready service is not ready, so the request takes the ready one along.
-        let clone = self.inner.clone();
-        let mut inner = std::mem::replace(&mut self.inner, clone);
+        let mut inner = staunch_core::take_ready(&mut self.inner);
         let key = (self.layer.key)(&request);
         let Call { idempotency, options, judge, hook, codec } = self.layer.call.clone();
         let run = async move {

@@ -45,6 +45,8 @@ mod record;
 mod recovery;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "http")]
+mod response;
 mod settings;
 pub mod store;
 #[cfg(feature = "testing")]

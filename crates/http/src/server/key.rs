@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures_util::{TryFutureExt, future::BoxFuture};
 use http::{Request, StatusCode, request::Parts};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use staunch_core::{BoxError, Deadline, Stop, problem::EFFECT};
+use staunch_core::{BoxError, Deadline, problem::EFFECT};
 use staunch_idempotency::{Claim, Error, Fingerprint, Idempotency, Key};
 use tower_layer::Layer;
 use tower_service::Service;
@@ -244,9 +244,7 @@ impl Settings {
             Err(Error::Failed { error: Unstored::ServiceFailed(error), .. }) => return Err(error),
             Err(Error::Key(why)) => misconfigured(why),
             Err(Error::Setting(why)) => misconfigured(why),
-            Err(refusal) => {
-                Problem::from(refusal.reason().unwrap_or(Stop::Cancelled)).before_any_effect()
-            }
+            Err(refusal) => Problem::from(refusal).before_any_effect(),
         };
         Ok(problem.into_response())
     }

@@ -347,3 +347,21 @@ async fn the_stored_form_of_requests_and_responses_is_fixed() {
                      \x0b\n\x0econtent-length\n\x012\r\r\t\x04body\n\x02hi\r";
     assert_eq!(stored.value, &expected[..]);
 }
+
+#[tokio::test]
+async fn the_question_mark_works_on_idempotency_errors_in_a_handler() {
+    use staunch::idempotency::Key;
+    let records = Idempotency::new("test", MemoryStore::new());
+    let handler = async move |uri: http::Uri, body: String| {
+        let key = Key::once_per_id(&uri.path()[1..], &body)?;
+        let work = || async { if body == "fail" { Err("secret") } else { Ok(()) } };
+        Ok::<_, Problem>(records.run(&key, work).await?.value)
+    };
+    let url = serve(Router::new().fallback(handler)).await;
+    for (id, body, status) in
+        [("a", "1", 200), ("a", "2", 422), ("", "1", 400), ("b", "fail", 502), ("b", "fail", 500)]
+    {
+        let (got, _, text) = send(plain().post(format!("{url}/{id}")).body(body)).await;
+        assert!(got == status && !text.contains("secret"), "{got} {text}");
+    }
+}
