@@ -2,19 +2,25 @@
 //! times the requests with the layer, and takes off their time without it.
 
 use std::{
-    cell::Cell,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use axum::{Router, body::Body, routing::post};
+use axum::{
+    Router,
+    body::Body,
+    routing::{get, post},
+};
 use axum_idempotent::{IdempotentLayer, IdempotentOptions};
 use benchkit::{Contender, Table};
 use bytes::Bytes;
 use http::{Extensions, HeaderValue, Method};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next};
 use reqwest_retry::{RetryTransientMiddleware, policies::ExponentialBackoff};
-use ruts::{CookieOptions, SessionLayer, store::moka::MokaStore};
+use ruts::{
+    CookieOptions, Session, SessionLayer,
+    store::{Ttl, moka::MokaStore},
+};
 use staunch::{
     Policy, Retry,
     http::{ClientLayer, IdempotencyKeyLayer},
@@ -107,7 +113,7 @@ fn echo() -> Router {
 fn with_staunch() -> Router {
     let charges = Idempotency::new("bench", MemoryStore::new());
     echo().layer(IdempotencyKeyLayer::new(charges, |request| {
-        Some(request.headers.get("account")?.to_str().ok()?.to_owned())
+        Some(request.headers.get("cookie")?.to_str().ok()?.to_owned())
     }))
 }
 
@@ -115,11 +121,52 @@ fn with_staunch() -> Router {
 fn with_axum_idempotent() -> Router {
     let options =
         IdempotentOptions::default().max_body_size(2 << 20).max_cached_response_size(2 << 20);
+    let log_in = async |session: Session<MokaStore>| {
+        session.set("account", &1, Ttl::new(600).unwrap(), None).await.unwrap();
+    };
     let sessions = SessionLayer::new(Arc::new(MokaStore::builder().build()));
     echo()
         .layer(IdempotentLayer::<MokaStore>::new(options))
+        .route("/login", get(log_in))
         .layer(sessions.with_cookie_options(CookieOptions::build().name("session").max_age(600)))
         .layer(tower_cookies::CookieManagerLayer::new())
+}
+
+/// The peer stores nothing for a caller with no session. The others get a cookie too, for fairness.
+fn log_in(runtime: &Runtime, app: &mut Router) -> HeaderValue {
+    let response =
+        runtime.block_on(app.call(http::Request::get("/login").body(Body::empty()).unwrap()));
+    let cookie = response.unwrap().headers_mut().remove("set-cookie");
+    let cookie =
+        cookie.as_ref().map_or("session=0123456789abcdefghijkl", |it| it.to_str().unwrap());
+    cookie.split(';').next().unwrap().parse().unwrap()
+}
+
+/// Times requests with a key each, on a fresh store, or their replays. Also counts the replays.
+fn post_all(
+    runtime: &Runtime,
+    app: Router,
+    (kind, body): (&str, &Bytes),
+    count: u64,
+    replay: bool,
+) -> (Duration, u64) {
+    let mut app = app.with_state(());
+    let cookies: Vec<_> = (0..count).map(|_| log_in(runtime, &mut app)).collect();
+    let mut pass = || {
+        let (mut callers, mut replays) = (cookies.iter().zip(0u64..), 0);
+        let took = time(runtime, count, async || {
+            let (cookie, key) = callers.next().unwrap();
+            let request = http::Request::post("/charges").header("content-type", kind);
+            let request = request.header("cookie", cookie).header("idempotency-key", key);
+            let response = app.call(request.body(Body::from(body.clone())).unwrap()).await.unwrap();
+            assert!(response.status().is_success());
+            replays +=
+                u64::from(response.headers().keys().any(|it| it.as_str().ends_with("replayed")));
+        });
+        (took, replays)
+    };
+    let (first, again) = (pass(), pass());
+    (if replay { again.0 } else { first.0 }, first.1 + again.1)
 }
 
 fn servers(runtime: &Runtime, bodies: &[(&str, Bytes)]) {
@@ -127,41 +174,13 @@ fn servers(runtime: &Runtime, bodies: &[(&str, Bytes)]) {
     let kinds = ["application/json", "application/octet-stream"];
     for ((size, body), kind) in bodies.iter().flat_map(|body| kinds.map(|kind| (body, kind))) {
         for replay in [false, true] {
-            let keys = Cell::new(0u64);
-            let send = async |app: &mut Router, cookie: &Option<HeaderValue>| {
-                keys.set(keys.get() + u64::from(!replay));
-                let request = http::Request::post("/charges").header("content-type", kind);
-                let mut request =
-                    request.header("account", "ada").header("idempotency-key", keys.get());
-                // A first request comes with no session, which spares the peer from growing one.
-                request
-                    .headers_mut()
-                    .unwrap()
-                    .extend(cookie.clone().filter(|_| replay).map(|it| (http::header::COOKIE, it)));
-                let response =
-                    app.call(request.body(Body::from(body.clone())).unwrap()).await.unwrap();
-                assert!(response.status().is_success());
-                response.into_parts().0.headers
-            };
-            // Each round has a fresh store, so that none fills up.
-            let run = |make: fn() -> Router, requests| {
-                let mut app = make().with_state(());
-                let first = runtime.block_on(send(&mut app, &None));
-                let cookie = first
-                    .get("set-cookie")
-                    .map(|it| it.to_str().unwrap().split(';').next().unwrap());
-                let cookie = cookie.map(|it| it.parse().unwrap());
-                runtime.block_on(send(&mut app, &cookie));
-                let third = runtime.block_on(send(&mut app, &cookie));
-                let replayed = third.keys().any(|name| name.as_str().ends_with("replayed"));
-                (time(runtime, requests, async || drop(send(&mut app, &cookie).await)), replayed)
-            };
             let added = |name, make: fn() -> Router| {
-                let run = &run;
-                Contender::new(name, move |requests| {
-                    let (with_layer, replayed) = run(make, requests);
-                    assert_eq!(replayed, replay, "{name}");
-                    with_layer.saturating_sub(run(echo, requests).0)
+                Contender::new(name, move |count| {
+                    let (with_layer, replays) =
+                        post_all(runtime, make(), (kind, body), count, replay);
+                    assert_eq!(replays, count, "{name}");
+                    with_layer
+                        .saturating_sub(post_all(runtime, echo(), (kind, body), count, replay).0)
                 })
             };
             let contenders = vec![

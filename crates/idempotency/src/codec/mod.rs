@@ -43,6 +43,14 @@ impl CodecError {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Serde;
 
+impl Serde {
+    /// Encodes without reading back, for staunch's own types, which are known to.
+    #[doc(hidden)]
+    pub fn encode_plain(value: &impl Serialize, size_hint: usize) -> Result<Bytes, CodecError> {
+        Ok(write::write(value, size_hint)?.bytes.into_boxed_slice().into())
+    }
+}
+
 impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
     fn encode(&self, value: &T) -> Result<Bytes, CodecError> {
         // The type decides what it reads back: an untagged enum takes the first variant that fits.

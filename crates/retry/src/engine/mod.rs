@@ -1,10 +1,11 @@
 //! The one attempt loop, behind closures, user-owned loops, blocking calls and tower layers.
 //!
 //! [`Run`] is the loop. A `Flight` is one attempt in it, and a `Course` is what the call remembers
-//! and decides between attempts. An [`Engine`] is what a policy's calls share.
+//! between attempts; `landing` decides what follows each. An [`Engine`] is what a policy's calls share.
 
 mod course;
 mod flight;
+mod landing;
 mod plan;
 mod run;
 mod work;
