@@ -108,7 +108,10 @@ pub(super) struct Answers;
 impl Codec<Answer> for Answers {
     fn encode(&self, answer: &Answer) -> Result<Bytes, CodecError> {
         match &answer.body {
-            Ok(body) => Serde::encode_plain(&StoredResponse::new(&answer.head, body.clone()), body.len() + 256),
+            Ok(body) => Serde::encode_plain(
+                &StoredResponse::new(&answer.head, body.clone()),
+                body.len() + 256,
+            ),
             Err(_) => Err(CodecError::new("the response was a stream, or too large")),
         }
     }
