@@ -1,0 +1,128 @@
+//! Committing, and learning the outcome when the reply is lost.
+//!
+//! 1. Until COMMIT is sent the work belongs to the caller, and dropping it rolls back.
+//! 2. From then on it belongs to a task, which learns the outcome and runs the hooks.
+
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures_util::FutureExt;
+use staunch_core::{Class, Deadline, events::What, wait::persist};
+use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
+
+use crate::{
+    Backend, Database, Fault, Transaction, backend::Receipt, connection::Borrowed, failure,
+    transaction::Hook,
+};
+
+const HOOK_LIMIT: Duration = Duration::from_secs(30);
+
+impl<DB: Backend> Transaction<DB> {
+    /// Commits, then waits for the hooks while the current deadline lasts.
+    ///
+    /// # Errors
+    /// Only [`Fault::Uncertain`] leaves any doubt. After every other error, nothing was committed.
+    ///
+    /// # Cancel safety
+    /// If COMMIT has been sent, it and the hooks go on without the caller.
+    pub async fn commit(mut self) -> sqlx::Result<()> {
+        self.send_commit().await?.outcome().await?.finished().await;
+        Ok(())
+    }
+
+    /// Ends stage 1. There is no await after COMMIT is handed to its task.
+    pub(crate) async fn send_commit(&mut self) -> sqlx::Result<Sent> {
+        let mut receipt = None;
+        if self.has_begun() || self.aborted {
+            let deadline = self.deadline.clone();
+            let checked =
+                deadline.run(async { DB::before_commit(self.ready().await?.get()).await });
+            let checked = checked.await;
+            receipt = self.answered(checked)?;
+        } else if self.hooks.is_empty() {
+            return Ok(Sent(None));
+        }
+        self.handed_over = true;
+        let (database, borrowed) = (self.database.clone(), self.borrowed.take());
+        let hooks = std::mem::take(&mut self.hooks);
+        let (tell, outcome) = oneshot::channel();
+        let task = tokio::spawn(async move {
+            let result = match borrowed {
+                Some(borrowed) => commit(&database, borrowed, receipt).await,
+                None => Ok(()),
+            };
+            let in_doubt = result.as_ref().err().and_then(Fault::of) == Some(Fault::Uncertain);
+            let committed = result.is_ok();
+            database.report(match (committed, in_doubt) {
+                (true, _) => "committed",
+                (_, true) => "uncertain",
+                _ => "rolled_back",
+            });
+            let _ = tell.send(result);
+            for Hook { work, even_in_doubt } in hooks {
+                if committed || (in_doubt && even_in_doubt) {
+                    let hook = AssertUnwindSafe(work.into_inner()).catch_unwind();
+                    if !matches!(Deadline::after(HOOK_LIMIT).run(hook).await, Ok(Ok(()))) {
+                        database.events.emit(What::StoreFailed { operation: "after_commit" });
+                    }
+                }
+            }
+        });
+        Ok(Sent(Some((outcome, task))))
+    }
+}
+
+/// A COMMIT that is under way, or `None` if there was nothing to do.
+pub(crate) struct Sent(Option<(oneshot::Receiver<sqlx::Result<()>>, JoinHandle<()>)>);
+
+/// The hooks of a transaction that has committed.
+pub(crate) struct Hooks(Option<JoinHandle<()>>);
+
+impl Sent {
+    pub async fn outcome(self) -> sqlx::Result<Hooks> {
+        let Some((outcome, task)) = self.0 else { return Ok(Hooks(None)) };
+        match Deadline::never().run(outcome).await {
+            Ok(Ok(result)) => result.map(|()| Hooks(Some(task))),
+            Ok(Err(_)) | Err(_) => Err(Fault::Uncertain.into()),
+        }
+    }
+}
+
+impl Hooks {
+    pub async fn finished(self) {
+        if let Some(task) = self.0 {
+            let _ = Deadline::never().run(task).await;
+        }
+    }
+}
+
+async fn commit<DB: Backend>(
+    database: &Database<DB>,
+    mut borrowed: Borrowed<DB>,
+    receipt: Option<Receipt>,
+) -> sqlx::Result<()> {
+    match timeout(database.commit_timeout, borrowed.commit()).await {
+        Ok(Ok(())) => {
+            borrowed.release();
+            return Ok(());
+        }
+        Ok(Err(error)) if matches!(failure(&error).class, Class::Conflict | Class::Permanent) => {
+            return Err(error);
+        }
+        // Closing frees a place in the pool to ask from, and ends a transaction that never saw COMMIT.
+        Ok(Err(_)) | Err(_) => borrowed.close(),
+    }
+    let committed = match &receipt {
+        _ if database.mode.read_only => Some(false),
+        Some(receipt) => {
+            let ask = || DB::committed(database.pool(), receipt);
+            persist(database.commit_timeout, ask).await.ok().flatten()
+        }
+        // With no ID it wrote no row here, but it may have sent a NOTIFY or written a foreign table.
+        None => None,
+    };
+    match committed {
+        Some(true) => Ok(()),
+        Some(false) => Err(Fault::RolledBack.into()),
+        None => Err(Fault::Uncertain.into()),
+    }
+}

@@ -1,0 +1,140 @@
+//! The handle that transactions begin from.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use sqlx::Pool;
+use staunch_breaker::{Breaker, Circuit};
+use staunch_core::events::{Emitter, Event, What};
+use tokio::sync::OnceCell;
+
+use crate::{Backend, Transaction, backend::Mode};
+
+/// How much of other transactions' work a transaction can see. SQLite is always serialisable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    /// Each statement sees what was committed before it began.
+    ReadCommitted,
+    /// Every statement sees what was committed before the first one began.
+    RepeatableRead,
+    /// The outcome is that of some order of running the transactions one at a time.
+    Serializable,
+}
+
+/// A pool, perhaps a replica, and the options that transactions begin with.
+///
+/// Clones are cheap and share the pools. Each option gives a new handle, so it serves for one
+/// transaction, as in `db.read_only().begin()`, or can be kept.
+pub struct Database<DB: Backend> {
+    pub(crate) primary: Arc<Server<DB>>,
+    pub(crate) replica: Option<(Arc<Server<DB>>, Circuit)>,
+    pub(crate) mode: Mode,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) commit_timeout: Duration,
+    pub(crate) events: Emitter,
+}
+
+pub(crate) struct Server<DB: Backend> {
+    pub pool: Pool<DB>,
+    /// The server's own limit on a statement, which a deadline must not lengthen.
+    pub own_limit: OnceCell<Option<Duration>>,
+}
+
+impl<DB: Backend> Server<DB> {
+    fn new(pool: Pool<DB>) -> Arc<Self> {
+        Arc::new(Self { pool, own_limit: OnceCell::new() })
+    }
+}
+
+impl<DB: Backend> Database<DB> {
+    /// Begins transactions on `pool`, read-write and at the server's default isolation.
+    pub fn new(pool: Pool<DB>) -> Self {
+        Self {
+            primary: Server::new(pool),
+            replica: None,
+            mode: Mode::default(),
+            timeout: None,
+            commit_timeout: Duration::from_secs(10),
+            events: Emitter::new("sql"),
+        }
+    }
+
+    /// Sends read-only transactions to `replica`, behind the default breaker.
+    #[must_use]
+    pub fn replica(self, replica: Pool<DB>) -> Self {
+        let circuit = Circuit::new(Emitter::new("sql replica"), Some(Breaker::new()));
+        self.replica_behind(replica, circuit)
+    }
+
+    /// As [`replica`](Self::replica), with a breaker of your own.
+    #[must_use]
+    pub fn replica_behind(self, replica: Pool<DB>, circuit: Circuit) -> Self {
+        Self { replica: Some((Server::new(replica), circuit)), ..self }
+    }
+
+    /// Sends `listener` an event for each transaction that ends.
+    #[must_use]
+    pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.events.listen(listener);
+        self
+    }
+
+    /// How long to wait for the reply to COMMIT, and then how long to keep asking the server what
+    /// became of it. The default is 10 s, and the least is 1 ms.
+    #[must_use]
+    pub fn commit_timeout(self, timeout: Duration) -> Self {
+        Self { commit_timeout: timeout.max(Duration::from_millis(1)), ..self }
+    }
+
+    /// A handle whose transactions have this isolation level.
+    #[must_use]
+    pub fn isolation(&self, isolation: Isolation) -> Self {
+        Self { mode: Mode { isolation: Some(isolation), ..self.mode }, ..self.clone() }
+    }
+
+    /// A handle whose transactions cannot write, and go to the replica if there is one.
+    #[must_use]
+    pub fn read_only(&self) -> Self {
+        Self { mode: Mode { read_only: true, ..self.mode }, ..self.clone() }
+    }
+
+    /// A handle whose transactions each have this long, from `begin` until COMMIT is sent. The
+    /// current deadline holds as well.
+    #[must_use]
+    pub fn timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self.clone() }
+    }
+
+    /// A transaction that borrows no connection until its first statement.
+    pub fn begin(&self) -> Transaction<DB> {
+        Transaction::new(self.clone())
+    }
+
+    /// The primary's pool.
+    pub fn pool(&self) -> &Pool<DB> {
+        &self.primary.pool
+    }
+
+    /// The replica's breaker, to read, watch or force.
+    pub fn replica_circuit(&self) -> Option<&Circuit> {
+        self.replica.as_ref().map(|(_, circuit)| circuit)
+    }
+
+    pub(crate) fn report(&self, outcome: &'static str) {
+        if self.events.is_heard() {
+            self.events.emit(What::Transaction { outcome });
+        }
+    }
+}
+
+impl<DB: Backend> Clone for Database<DB> {
+    fn clone(&self) -> Self {
+        let (primary, replica) = (self.primary.clone(), self.replica.clone());
+        Self { primary, replica, events: self.events.clone(), ..*self }
+    }
+}
+
+impl<DB: Backend> fmt::Debug for Database<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Database").field("mode", &self.mode).finish_non_exhaustive()
+    }
+}

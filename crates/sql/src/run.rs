@@ -1,0 +1,125 @@
+//! Repeating a whole transaction under a policy.
+
+use std::{
+    ops::{ControlFlow, Deref, DerefMut},
+    sync::Arc,
+};
+
+use staunch_core::{Class, Classifier, Error, Failure};
+use staunch_policy::Policy;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::{Backend, Database, Fault, Transaction, commit::Hooks, failure};
+
+/// The transaction of one attempt of [`Database::run`], which will commit it. `&mut tx` is a sqlx
+/// executor, and it has the methods of [`Transaction`].
+#[derive(Debug)]
+pub struct Lent<DB: Backend>(OwnedMutexGuard<Transaction<DB>>);
+
+impl<DB: Backend> Database<DB> {
+    /// Runs `work` in a transaction and commits it. After a conflict, a deadlock or a connection
+    /// lost before COMMIT, it does it all again as `policy` allows.
+    ///
+    /// `work` may run many times, so it must have no effect outside the transaction: use
+    /// [`after_commit`](Transaction::after_commit). Its error can be of any type, because the
+    /// transaction itself knows which statement failed and how. Any other error is final.
+    ///
+    /// # Errors
+    /// `may_have_taken_effect()` is true only if COMMIT was sent and its outcome is unknown. That
+    /// is never retried.
+    ///
+    /// # Cancel safety
+    /// As for [`Transaction::commit`].
+    pub fn run<T, E, F, Fut>(
+        &self,
+        policy: &Policy,
+        mut work: F,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        F: FnMut(Lent<DB>) -> Fut + Send,
+        Fut: Future<Output = Result<T, E>> + Send,
+        T: Send,
+        E: From<sqlx::Error> + Send,
+    {
+        let mut attempts = policy.classify(AsFound).attempts();
+        async move {
+            let mut in_doubt = false;
+            let outcome = loop {
+                match attempts.run(self.attempt(&mut work, &mut in_doubt)).await {
+                    ControlFlow::Break(outcome) => break outcome,
+                    ControlFlow::Continue(rest) => attempts = rest,
+                }
+            };
+            match outcome {
+                Ok((value, hooks)) => {
+                    hooks.finished().await;
+                    Ok(value)
+                }
+                Err(mut error) => {
+                    // The policy doubts any attempt that it cut off, but only COMMIT has an effect.
+                    if let Error::Stopped { failure, .. } = &mut error {
+                        failure.may_have_taken_effect = in_doubt;
+                    }
+                    Err(error.map(|(error, _)| error))
+                }
+            }
+        }
+    }
+
+    async fn attempt<T, E: From<sqlx::Error>, Fut: Future<Output = Result<T, E>>>(
+        &self,
+        work: &mut impl FnMut(Lent<DB>) -> Fut,
+        in_doubt: &mut bool,
+    ) -> Result<(T, Hooks), (E, Failure)> {
+        let home = Arc::new(Mutex::new(self.begin()));
+        let result = work(Lent(home.clone().lock_owned().await)).await;
+        let permanent = Failure::from(Class::Permanent);
+        let (value, mut tx) = match (result, home.try_lock()) {
+            (Ok(value), Ok(tx)) => (value, tx),
+            (Err(error), tx) => {
+                return Err((error, tx.ok().and_then(|tx| tx.cause).unwrap_or(permanent)));
+            }
+            (Ok(_), Err(_)) => {
+                let kept = "the transaction was still in use when its closure returned";
+                return Err((sqlx::Error::InvalidArgument(kept.into()).into(), permanent));
+            }
+        };
+        // A conflict that `work` dealt with is no reason to repeat it.
+        if !tx.aborted {
+            tx.cause = None;
+        }
+        let sent = tx.send_commit().await;
+        let sent = sent.map_err(|error| (error.into(), tx.cause.unwrap_or(permanent)))?;
+        *in_doubt = true;
+        let hooks = sent.outcome().await.map_err(|error| {
+            *in_doubt = Fault::of(&error) == Some(Fault::Uncertain);
+            let failure = failure(&error);
+            (error.into(), failure)
+        })?;
+        Ok((value, hooks))
+    }
+}
+
+/// Reads the failure that an attempt put beside its error.
+#[derive(Clone, Copy)]
+struct AsFound;
+
+impl<T, E> Classifier<T, (E, Failure)> for AsFound {
+    fn classify(&self, result: &Result<T, (E, Failure)>) -> Option<Failure> {
+        result.as_ref().err().map(|(_, failure)| *failure)
+    }
+}
+
+impl<DB: Backend> Deref for Lent<DB> {
+    type Target = Transaction<DB>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<DB: Backend> DerefMut for Lent<DB> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}

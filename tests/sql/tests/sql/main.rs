@@ -1,0 +1,6 @@
+//! Transactions and sagas on real databases.
+
+mod both;
+mod lazy;
+mod retry;
+mod support;
