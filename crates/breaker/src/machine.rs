@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A call that has run this many times the usual latency is taken to hang,
-const HANG_FACTOR: u32 = 4;
+const HANG_FACTOR: u32 = 3;
 /// but never one that has run less than this,
 const SHORTEST_HANG: Duration = Duration::from_millis(100);
 /// and only after this long while the usual latency is unknown. No probe loses its slot sooner.

@@ -94,12 +94,22 @@ impl<E> Error<E> {
         }
     }
 
-    /// The last error that an attempt returned.
+    /// The last error that an attempt returned. A later attempt may have been cut off, so ask
+    /// [`may_have_taken_effect`](Self::may_have_taken_effect) first.
     pub fn into_last(self) -> Option<E> {
         match self {
             Self::Failed { error, .. } => Some(error),
             Self::Stopped { last, .. } => last,
         }
+    }
+
+    /// Adds doubt from something else that the call did.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn also_in_doubt(mut self, in_doubt: bool) -> Self {
+        let (Self::Failed { failure, .. } | Self::Stopped { failure, .. }) = &mut self;
+        failure.may_have_taken_effect |= in_doubt;
+        self
     }
 
     /// Converts the call's own error and keeps the rest.

@@ -17,12 +17,18 @@ use parking_lot::RwLock;
 pub trait Idle {
     /// True if nobody is using it and a fresh one would behave much the same.
     fn is_idle(&self) -> bool;
+
+    /// True while a second value for the same key would break a promise, such as a limit's.
+    fn is_irreplaceable(&self) -> bool {
+        false
+    }
 }
 
 /// A policy, breaker or limit for each key, such as a host or a tenant. Clones share them.
 ///
 /// When it is full, the eighth that is easiest to lose makes room: idle ones first, and among
-/// equals the least recently used.
+/// equals the least recently used. A limiter that has calls in flight is never dropped, even if that
+/// takes more room.
 pub struct Keyed<K, V>(Arc<Shared<K, V>>);
 
 struct Shared<K, V> {
@@ -35,6 +41,8 @@ struct Map<K, V> {
     entries: HashMap<K, Entry<V>>,
     /// The clock for recency. It ticks only on inserts, so that look-ups seldom write.
     inserts: u64,
+    /// The size at which room is next made, if irreplaceable values filled the capacity.
+    stretched_to: usize,
 }
 
 struct Entry<V> {
@@ -45,7 +53,7 @@ struct Entry<V> {
 impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
     /// Keeps up to `capacity` values, and at least one, each made by `make`.
     pub fn new(capacity: usize, make: impl Fn() -> V + Send + Sync + 'static) -> Self {
-        let map = RwLock::new(Map { entries: HashMap::new(), inserts: 0 });
+        let map = RwLock::new(Map { entries: HashMap::new(), inserts: 0, stretched_to: 0 });
         Self(Arc::new(Shared { capacity: capacity.max(1), make: Box::new(make), map }))
     }
 
@@ -62,8 +70,8 @@ impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
         if let Some(value) = map.touch(key) {
             return value;
         }
-        if map.entries.len() >= self.0.capacity {
-            map.make_room();
+        if map.entries.len() >= self.0.capacity.max(map.stretched_to) {
+            map.make_room(self.0.capacity);
         }
         let value = (self.0.make)();
         let used = AtomicU64::new(map.inserts);
@@ -95,15 +103,22 @@ impl<K: Hash + Eq, V: Idle + Clone> Map<K, V> {
     }
 
     /// Evicts in batches, so that the scan costs each insert a constant share.
-    fn make_room(&mut self) {
-        let mut ranked: Vec<_> = (self.entries.drain())
-            .map(|(key, entry)| ((!entry.value.is_idle(), entry.used.load(Relaxed)), key, entry))
-            .collect();
+    fn make_room(&mut self, capacity: usize) {
+        let mut ranked: Vec<_> = (self
+            .entries
+            .extract_if(|_, entry| !entry.value.is_irreplaceable()))
+        .map(|(key, entry)| ((!entry.value.is_idle(), entry.used.load(Relaxed)), key, entry))
+        .collect();
+        let irreplaceable = self.entries.len();
         let idle = ranked.iter().filter(|((busy, _), ..)| !busy).count();
         // A batch does not reach past the idle ones unless they are too few to be worth the scan.
-        let evict = idle.clamp(ranked.len().div_ceil(64), ranked.len().div_ceil(8));
-        ranked.select_nth_unstable_by_key(evict - 1, |(rank, ..)| *rank);
-        self.entries.extend(ranked.into_iter().skip(evict).map(|(_, key, entry)| (key, entry)));
+        let batch = idle.clamp(capacity.div_ceil(64), capacity.div_ceil(8));
+        let evict = irreplaceable + ranked.len() + batch - capacity;
+        if evict < ranked.len() {
+            ranked.select_nth_unstable_by_key(evict, |(rank, ..)| *rank);
+            self.entries.extend(ranked.into_iter().skip(evict).map(|(_, key, entry)| (key, entry)));
+        }
+        self.stretched_to = irreplaceable + irreplaceable.div_ceil(64);
     }
 }
 

@@ -105,7 +105,9 @@ impl<R, C> Duplicate<'_, R, C> {
         let (idempotency, id) = (self.bid.idempotency.clone(), self.bid.id.clone());
         let seat = idempotency.0.rooms.enter(&id);
         let mut waited = false;
+        let mut was_running;
         let ending = loop {
+            was_running = record.state == State::Running;
             let wait = match self.look(record).await {
                 Ok(Turn::Owner) => return Ok(None),
                 Ok(Turn::Answered(outcome)) => break Ok(Some(outcome)),
@@ -118,11 +120,18 @@ impl<R, C> Duplicate<'_, R, C> {
                 seat.pause(self.wait_until).await;
                 waited = true;
             }
-            match self.bid.claim().await? {
-                Some(current) => record = current,
-                None => return Ok(None),
+            match self.bid.claim().await {
+                Ok(Some(current)) => record = current,
+                Ok(None) => return Ok(None),
+                Err(error) => break Err(error.into()),
             }
         };
+        // `Store` would say that nothing has run, and this caller has seen otherwise.
+        let ending = ending.map_err(|error| match error {
+            Error::Store(_) if was_running => Error::InProgress,
+            Error::Store(_) => Error::InDoubt,
+            error => error,
+        });
         if waited {
             idempotency.0.rooms.wake(&id);
         }
@@ -152,6 +161,7 @@ impl<R, C> Duplicate<'_, R, C> {
             if !self.bid.take_over(record.owner, Duration::ZERO).await? {
                 return Ok(Turn::Wait(Error::InProgress));
             }
+            self.bid.inherits_doubt = true;
             self.bid.idempotency.emit(What::Settled { how: "safe_to_rerun" });
             return Ok(Turn::Owner);
         }
@@ -201,7 +211,7 @@ impl<R, C> Duplicate<'_, R, C> {
             _ => return Ok(Turn::LookAgain),
         };
         let Some(hook) = self.hook.take() else { return Err(Error::InDoubt) };
-        let doubt = Doubt { id: self.bid.id.clone(), key: self.key.clone(), age };
+        let doubt = Doubt { id: self.bid.id.clone(), key: self.key.clone(), owner, age };
         let found = match Deadline::after(HOOK_TIMEOUT).run(hook.recover(doubt)).await {
             Ok(Recovery::Found(value)) => Some(value),
             Ok(Recovery::NeverHappened) => None,

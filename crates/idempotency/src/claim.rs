@@ -48,7 +48,7 @@ impl Claim {
     }
 
     /// Says that the failure about to be returned left no effect, which frees the key. It does
-    /// nothing if the work then succeeds, panics or is dropped.
+    /// nothing if the work then waits for anything, succeeds, panics or is dropped.
     pub fn nothing_happened(&self) {
         self.0.nothing_happened.store(true, SeqCst);
     }
@@ -62,6 +62,19 @@ impl Claim {
     /// Waits until [`is_lost`](Self::is_lost).
     pub async fn lost(&self) {
         self.0.lost.wait().await;
+    }
+
+    /// Runs the work. If it goes on after saying that nothing happened, it may yet have an effect.
+    pub(crate) async fn watching<F: Future>(&self, work: F) -> F::Output {
+        let mut work = std::pin::pin!(work);
+        std::future::poll_fn(|cx| {
+            let polled = work.as_mut().poll(cx);
+            if polled.is_pending() && self.says_nothing_happened() {
+                self.0.nothing_happened.store(false, SeqCst);
+            }
+            polled
+        })
+        .await
     }
 
     /// Says whether this is news.

@@ -39,7 +39,7 @@ pub enum Error<E = Infallible> {
     Key(KeyError),
     /// A setting makes no sense.
     Setting(SettingError),
-    /// [`resolve`](crate::Idempotency::resolve) found the record absent, running or done.
+    /// [`resolve`](crate::Idempotency::resolve) found that the record has changed.
     NotInDoubt,
 }
 
@@ -66,6 +66,15 @@ impl<E> Error<E> {
         E: Into<BoxError>,
     {
         self.map(|error| Boxed(error.into()))
+    }
+
+    /// Whether this call, or an earlier one that it met, may have had its effect. After
+    /// [`Store`](Self::Store) it is false, though an earlier call could not be looked for.
+    pub fn may_have_taken_effect(&self) -> bool {
+        match self {
+            Self::Failed { in_doubt, .. } => *in_doubt,
+            refusal => refusal.reason().is_some_and(|it| it.failure().may_have_taken_effect),
+        }
     }
 
     /// The work's own error, if this caller ran it.
@@ -100,12 +109,7 @@ impl<E> Error<staunch_core::Error<E>> {
     pub fn flatten(self) -> staunch_core::Error<E> {
         use staunch_core::Error as Flat;
         match (self.reason(), self) {
-            (_, Self::Failed { mut error, in_doubt }) => {
-                if let Flat::Failed { failure, .. } | Flat::Stopped { failure, .. } = &mut error {
-                    failure.may_have_taken_effect |= in_doubt;
-                }
-                error
-            }
+            (_, Self::Failed { error, in_doubt }) => error.also_in_doubt(in_doubt),
             (_, Self::Stopped(reason)) => reason.into(),
             (reason, refusal) => {
                 let reason = reason.unwrap_or(Stop::Idempotency(KeyRefusal::InDoubt));
@@ -153,7 +157,7 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
             Self::Stopped(why) => why.fmt(f),
             Self::Key(why) => write!(f, "invalid idempotency key: {why}"),
             Self::Setting(why) => why.fmt(f),
-            Self::NotInDoubt => f.write_str("the record is not in doubt"),
+            Self::NotInDoubt => f.write_str("the record has changed since it was found in doubt"),
         }
     }
 }

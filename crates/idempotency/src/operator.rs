@@ -1,14 +1,12 @@
 //! What an operator can see and settle.
 
-use std::time::Duration;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use staunch_core::events::What;
 
 use crate::codec::{Codec, CodecError};
 use crate::ownership::Ownership;
-use crate::store::{Action, Page, Payload, Record, Reply, State, Step};
+use crate::store::{Action, Page, Payload, Reply, State, Step};
 use crate::{Call, Doubt, Error, Idempotency, Key, Recovery, StoreError};
 
 const LARGEST_PAGE: usize = 10_000;
@@ -30,10 +28,7 @@ pub enum Status {
     /// Its owner's lease is live.
     Running,
     /// Its work may or may not have had its effect.
-    InDoubt {
-        /// For how long.
-        age: Duration,
-    },
+    InDoubt(Doubt),
     /// Its result is stored.
     Done {
         /// The size of the result.
@@ -51,15 +46,18 @@ impl Idempotency {
         let Reply::Refused(Some(record)) = self.apply(&id, &Step::read()).await? else {
             return Ok(None);
         };
+        let key = id.key(record.fingerprint).ok_or(StoreError::Unreadable)?;
         let status = match record.state {
             State::Running => Status::Running,
-            State::InDoubt { age } => Status::InDoubt { age },
+            State::InDoubt { age } => {
+                Status::InDoubt(Doubt { id, key: key.clone(), owner: record.owner, age })
+            }
             State::Done(Payload::Value(value)) => Status::Done { bytes: value.len() },
             State::Done(Payload::Unstorable(reason)) => {
                 Status::Unreplayable(CodecError::new(reason))
             }
         };
-        Ok(id.key(record.fingerprint).map(|key| Inspection { key, status }))
+        Ok(Some(Inspection { key, status }))
     }
 
     /// One page of about `limit` records in doubt. Pass `None`, then each page's `next`, until
@@ -70,18 +68,19 @@ impl Idempotency {
         let page = page.unwrap_or(Err(StoreError::TimedOut))?;
         let doubts = page.items.into_iter().filter_map(|(id, record)| {
             let State::InDoubt { age } = record.state else { return None };
-            Some(Doubt { key: id.key(record.fingerprint)?, id, age })
+            Some(Doubt { key: id.key(record.fingerprint)?, id, owner: record.owner, age })
         });
         Ok(Page { items: doubts.collect(), next: page.next })
     }
 
     /// Settles a record in doubt: stores the result that was found, or frees the key. There is no
-    /// settling delay. A record that is not in doubt is left alone, with [`Error::NotInDoubt`].
-    pub async fn resolve<T>(&self, key: &Key, answer: Recovery<T>) -> Result<(), Error>
+    /// settling delay. If the record has changed since `doubt` was read, the answer may be stale:
+    /// the record is left alone, with [`Error::NotInDoubt`].
+    pub async fn resolve<T>(&self, doubt: &Doubt, answer: Recovery<T>) -> Result<(), Error>
     where
         T: Serialize + DeserializeOwned,
     {
-        self.call().resolve(key, answer).await
+        self.call().resolve(doubt, answer).await
     }
 
     /// The [`downstream_key`](crate::Claim::downstream_key) that work under this key is given.
@@ -92,7 +91,7 @@ impl Idempotency {
 
 impl<J, R, C> Call<J, R, C> {
     /// [`Idempotency::resolve`] with this call's codec.
-    pub async fn resolve<T>(self, key: &Key, answer: Recovery<T>) -> Result<(), Error>
+    pub async fn resolve<T>(self, doubt: &Doubt, answer: Recovery<T>) -> Result<(), Error>
     where
         C: Codec<T>,
     {
@@ -107,14 +106,10 @@ impl<J, R, C> Call<J, R, C> {
             Recovery::NeverHappened => Action::Release,
             Recovery::Unknown => return Ok(()),
         };
+        let Doubt { key, owner, age, .. } = doubt;
         let mut bid =
             Ownership::new(idempotency.clone(), idempotency.record_id(key)?, key.fingerprint());
-        let owner = match bid.read().await? {
-            Some(record) if record.fingerprint != key.fingerprint() => return Err(Error::Mismatch),
-            Some(Record { owner, state: State::InDoubt { .. }, .. }) => owner,
-            _ => return Err(Error::NotInDoubt),
-        };
-        if !bid.take_over(owner, Duration::ZERO).await? {
+        if !bid.take_over(*owner, *age).await? {
             return Err(Error::NotInDoubt);
         }
         let completes = matches!(action, Action::Complete(_));

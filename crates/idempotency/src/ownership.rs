@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use staunch_core::Classifier;
+use staunch_core::deadline::ambient::Inside;
 use staunch_core::events::What;
 use staunch_core::lease::{self, Renewal};
 use tokio::time::Instant;
@@ -30,6 +31,8 @@ pub(crate) struct Ownership {
     /// When the latest bid was sent; the first follows `new` at once.
     asked_at: Instant,
     has_asked: bool,
+    /// Whether an earlier run is still in doubt, which only a result can settle.
+    pub(crate) inherits_doubt: bool,
     owed: Option<Action>,
 }
 
@@ -44,6 +47,7 @@ impl Ownership {
             window,
             asked_at: Instant::now(),
             has_asked: false,
+            inherits_doubt: false,
             owed: None,
         }
     }
@@ -114,7 +118,9 @@ impl Ownership {
         }
         let claim = Claim::new(self.id.clone());
         self.owed = Some(ABANDON);
-        let result = self.renewing(&claim, || work(claim.clone())).await;
+        let work = || claim.watching(work(claim.clone()));
+        let (result, inside) = Inside::contain(self.renewing(&claim, work)).await;
+        inside.report();
 
         let failure = judge.classify(&result);
         let result = match result {
@@ -126,7 +132,8 @@ impl Ownership {
             failed => failed,
         };
         let harmless = all_or_nothing && !failure.is_some_and(|why| why.may_have_taken_effect);
-        let in_doubt = !harmless && !claim.says_nothing_happened();
+        let unharmed = (harmless && !inside.in_doubt) || claim.says_nothing_happened();
+        let in_doubt = !unharmed || self.inherits_doubt;
         if in_doubt {
             self.idempotency.emit(What::InDoubt);
         }

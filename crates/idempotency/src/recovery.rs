@@ -4,7 +4,7 @@ use std::future::{Ready, ready};
 use std::time::Duration;
 
 use crate::Key;
-use crate::store::RecordId;
+use crate::store::{RecordId, Token};
 
 /// What the system of record says about a run that is in doubt.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,11 +17,13 @@ pub enum Recovery<T> {
     Unknown,
 }
 
-/// A record in doubt.
-#[derive(Clone, Debug)]
+/// A run that is in doubt.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Doubt {
     pub(crate) id: RecordId,
     pub(crate) key: Key,
+    /// Tells this run from a later one under the same key.
+    pub(crate) owner: Token,
     pub(crate) age: Duration,
 }
 

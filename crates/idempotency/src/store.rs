@@ -26,6 +26,11 @@ pub trait Store: Send + Sync + 'static {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<Page<(RecordId, Record)>, StoreError>;
+
+    /// Whether its records are those that `claim_in` writes. A wrapper forwards this.
+    fn is_postgres(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -41,6 +46,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         limit: usize,
     ) -> Result<Page<(RecordId, Record)>, StoreError> {
         S::in_doubt(self, prefix, cursor, limit).await
+    }
+
+    fn is_postgres(&self) -> bool {
+        S::is_postgres(self)
     }
 }
 

@@ -224,7 +224,11 @@ impl Limiter {
 
 impl Idle for Limiter {
     fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 && self.0.rate.read().as_deref().is_none_or(Rate::is_rested)
+        self.0.rate.read().as_deref().is_none_or(Rate::is_rested)
+    }
+
+    fn is_irreplaceable(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 

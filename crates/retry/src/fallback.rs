@@ -1,15 +1,14 @@
 //! Another answer for a call that failed.
 
 use std::{
-    future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use staunch_core::{
     Class, Error, Stop,
-    deadline::ambient,
+    deadline::ambient::Inside,
     events::{Emitter, Event, What},
 };
 use tower_layer::Layer;
@@ -29,9 +28,7 @@ impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     where
         F: Future<Output = Result<T, Error<E>>>,
     {
-        let events = self.events;
-        let (outcome, gave_up) = hiding_give_ups(pin!(self)).await;
-        or_else(outcome, gave_up, events, fallback).await
+        or_else(self.events, self, fallback).await
     }
 
     /// If the call fails, answers with `value`. Permanent errors and cancellations are returned.
@@ -40,34 +37,27 @@ impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     }
 }
 
-/// Runs `call`, and says whether a policy in it gave up, without telling the policies outside.
-async fn hiding_give_ups<F: Future>(mut call: Pin<&mut F>) -> (F::Output, bool) {
-    let mut gave_up = false;
-    let mut poll =
-        |cx: &mut Context<'_>| ambient::watch_give_ups(&mut gave_up, || call.as_mut().poll(cx));
-    let output = poll_fn(|cx| ambient::hide_give_ups(|| poll(cx))).await;
-    (output, gave_up)
-}
-
+/// A fallback that answers has dealt with the failure, so the work outside hears nothing of it.
 async fn or_else<T, E, F: Future<Output = Result<T, Error<E>>>>(
-    outcome: Result<T, Error<E>>,
-    gave_up: bool,
     events: &Emitter,
+    call: impl Future<Output = Result<T, Error<E>>>,
     fallback: impl FnOnce(Error<E>) -> F,
 ) -> Result<T, Error<E>> {
+    let (outcome, inside) = Inside::contain(call).await;
     let outcome = match outcome {
-        Err(error) if wants_fallback(&error) => match fallback(error).await {
-            Ok(answer) => {
-                events.emit(What::Fallback);
-                return Ok(answer);
+        Err(error) if wants_fallback(&error) => {
+            let in_doubt = error.may_have_taken_effect();
+            match fallback(error).await {
+                Ok(answer) => {
+                    events.emit(What::Fallback);
+                    return Ok(answer);
+                }
+                Err(error) => Err(error.also_in_doubt(in_doubt)),
             }
-            Err(error) => Err(error),
-        },
+        }
         outcome => outcome,
     };
-    if gave_up {
-        ambient::note_give_up();
-    }
+    inside.report();
     outcome
 }
 
@@ -131,9 +121,6 @@ where
 
     fn call(&mut self, request: R) -> Self::Future {
         let (call, layer) = (self.inner.call(request), self.layer.clone());
-        Box::pin(async move {
-            let (outcome, gave_up) = hiding_give_ups(pin!(call)).await;
-            or_else(outcome, gave_up, &layer.events, &layer.fallback).await
-        })
+        Box::pin(async move { or_else(&layer.events, call, &layer.fallback).await })
     }
 }

@@ -22,6 +22,10 @@ const PURGE_BATCH: u32 = 5000;
 /// Each lost race means that someone else's write went through, so a second try nearly always
 /// settles it.
 const TRIES: usize = 16;
+/// How long a claim holds a pooled connection while someone's open transaction has its row.
+const LOCK_TIMEOUT: &str = "20ms";
+const SERIALIZATION_FAILURE: &str = "40001";
+const LOCK_NOT_AVAILABLE: &str = "55P03";
 /// The key of the advisory lock that lets one process at a time migrate.
 const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"staunch1");
 
@@ -125,6 +129,7 @@ async fn apply(
     connection: &mut PgConnection,
     id: &RecordId,
     step: &Step,
+    lock_timeout: Option<&str>,
 ) -> Result<Reply, StoreError> {
     let pending = ("pending", &[][..]);
     let ((state, payload), lease, if_absent, replaces) = match &step.action {
@@ -164,7 +169,10 @@ async fn apply(
                 return read(connection, id).await;
             }
         }
-        let row = write(include_str!("create.sql")).fetch_one(&mut *connection).await?;
+        let row = write(include_str!("create.sql"))
+            .bind(lock_timeout)
+            .fetch_one(&mut *connection)
+            .await?;
         if row.try_get("created")? {
             return Ok(Reply::Applied);
         }
@@ -181,11 +189,10 @@ async fn apply(
     Err(StoreError::backend("the record changed under each of many tries to write it"))
 }
 
-/// What a lost race looks like where the default isolation is stricter than READ COMMITTED.
-fn is_serialization_failure(error: &StoreError) -> bool {
+fn has_code(error: &StoreError, sqlstate: &str) -> bool {
     let StoreError::Backend(error) = error else { return false };
     let database = error.downcast_ref().and_then(sqlx::Error::as_database_error);
-    database.and_then(|error| error.code()).is_some_and(|code| code == "40001")
+    database.and_then(|error| error.code()).is_some_and(|code| code == sqlstate)
 }
 
 #[async_trait]
@@ -193,13 +200,26 @@ impl Store for PostgresStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
         let mut connection =
             self.pool.acquire().await.map_err(|error| StoreError::NotSent(Arc::new(error)))?;
-        for _ in 1..TRIES {
-            match apply(&mut connection, id, step).await {
-                Err(error) if is_serialization_failure(&error) => {}
+        let lock_timeout = matches!(step.action, Action::Claim { .. }).then_some(LOCK_TIMEOUT);
+        let mut tries = 1..TRIES;
+        loop {
+            match apply(&mut connection, id, step, lock_timeout).await {
+                // A lost race, where the default isolation is stricter than READ COMMITTED.
+                Err(error) if has_code(&error, SERIALIZATION_FAILURE) && tries.next().is_some() => {
+                }
+                // The row cannot be read until its transaction commits, but someone is at work.
+                Err(error) if lock_timeout.is_some() && has_code(&error, LOCK_NOT_AVAILABLE) => {
+                    let (owner, fingerprint) = (Token([0; 16]), step.fingerprint);
+                    let unseen = Record { owner, fingerprint, state: State::Running };
+                    return Ok(Reply::Refused(Some(unseen)));
+                }
                 reply => return reply,
             }
         }
-        apply(&mut connection, id, step).await
+    }
+
+    fn is_postgres(&self) -> bool {
+        true
     }
 
     async fn in_doubt(

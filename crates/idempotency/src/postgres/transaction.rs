@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::PgConnection;
-use staunch_core::Deadline;
+use staunch_core::{Deadline, SettingError};
 
 use crate::codec::Serde;
 use crate::store::{Action, RecordId, Reply, State, Step, Token};
@@ -60,6 +60,14 @@ impl Idempotency {
         transaction: &mut PgConnection,
         key: &Key,
     ) -> Result<InTransaction<T>, Error> {
+        let fix = "`claim_in` needs a `PostgresStore`, or other calls would not see its records";
+        SettingError::unless(
+            self.0.store.is_postgres(),
+            "store",
+            format_args!("another kind"),
+            fix,
+        )
+        .map_err(|error| Error::Setting(error.of(self.name())))?;
         let (id, settings) = (self.record_id(key)?, &self.0.settings);
         let claim = Step {
             owner: Token::random(),
@@ -68,7 +76,7 @@ impl Idempotency {
             action: Action::Claim { lease: settings.lease },
         };
         let limit = settings.max_wait.max(settings.store_timeout);
-        let reply = tokio::time::timeout(limit, super::apply(transaction, &id, &claim));
+        let reply = tokio::time::timeout(limit, super::apply(transaction, &id, &claim, None));
         let reply = Deadline::never().run(reply).await.map_err(Error::Stopped)?;
         let record = match reply.map_err(|_| Error::InProgress)?? {
             Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
@@ -95,7 +103,7 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// Writes the result in the transaction that made the claim, and hands it back.
     pub async fn complete(self, transaction: &mut PgConnection, value: T) -> Result<T, Error> {
         let action = Action::Complete(self.idempotency.encode(&Serde, &value));
-        match super::apply(transaction, &self.id, &Step { action, ..self.claim }).await? {
+        match super::apply(transaction, &self.id, &Step { action, ..self.claim }, None).await? {
             Reply::Applied => Ok(value),
             // The claim was rolled back or never in a transaction, and someone else has the key.
             Reply::Refused(_) => Err(Error::InProgress),

@@ -8,7 +8,10 @@ use std::{
 
 use staunch_core::{
     Stop, Verdict,
-    deadline::{Alarm, ambient},
+    deadline::{
+        Alarm,
+        ambient::{self, Inside},
+    },
 };
 use tokio::time::Instant;
 
@@ -25,7 +28,7 @@ pin_project_lite::pin_project! {
         // When the present stage must end.
         until: Option<Instant>,
         waited: bool,
-        inner_gave_up: bool,
+        inside: Inside,
     }
 }
 
@@ -51,8 +54,8 @@ pub(super) enum Landing<T, E> {
 impl<F, K: Default> Default for Flight<F, K> {
     #[inline]
     fn default() -> Self {
-        let (ticket, alarm, until, waited, inner_gave_up) = Default::default();
-        Self { future: None, ticket, alarm, stage: Stage::Idle, until, waited, inner_gave_up }
+        let (ticket, alarm, until, waited, inside) = Default::default();
+        Self { future: None, ticket, alarm, stage: Stage::Idle, until, waited, inside }
     }
 }
 
@@ -67,8 +70,8 @@ impl<F, K> Flight<F, K> {
         self.stage == Stage::Running
     }
 
-    pub(super) fn inner_gave_up(&self) -> bool {
-        self.inner_gave_up
+    pub(super) fn inside(&self) -> Inside {
+        self.inside
     }
 
     pub(super) fn waited(&self) -> bool {
@@ -104,7 +107,7 @@ impl<F, K> Flight<F, K> {
         }
 
         let until = *this.until;
-        let polled = ambient::watch_give_ups(this.inner_gave_up, || {
+        let polled = this.inside.watch(|| {
             ambient::until(until, || {
                 if this.future.is_none() {
                     let may_repeat = course.may_repeat();
@@ -160,7 +163,8 @@ impl<F, K> Parts<'_, F, K> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Landing<W::Value, W::Error>>> {
         if *self.stage == Stage::Idle {
-            (*self.stage, *self.waited, *self.inner_gave_up) = (Stage::AtTheGates, false, false);
+            (*self.stage, *self.waited, *self.inside) =
+                (Stage::AtTheGates, false, Inside::default());
             course.check().map_err(Landing::Refused)?;
         }
         if *self.stage == Stage::AtTheGates {

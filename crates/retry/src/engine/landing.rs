@@ -4,7 +4,7 @@ use std::{ops::Deref, pin::Pin, time::Duration};
 
 use staunch_core::{
     Class, Classifier, Classify, Error, Failure, Stop, Verdict,
-    deadline::{Alarm, ambient, later},
+    deadline::{Alarm, ambient::Inside, later},
     events::{Cause, What},
 };
 use tokio::time::Instant;
@@ -98,7 +98,7 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
         };
         let mut failure =
             classified.or(stop.map(|stop| stop.failure())).unwrap_or(Class::Permanent.into());
-        failure.given_up |= flight.inner_gave_up();
+        flight.inside().add_to(&mut failure);
         if !ran {
             failure = failure.local().in_doubt(false);
         }
@@ -223,9 +223,6 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
                 && reason == Stop::DeadlineExceeded
                 && self.caller.check() == Err(reason);
             failure.given_up |= self.features.has(Features::RETRY) && !cut_short;
-            if failure.given_up {
-                ambient::note_give_up();
-            }
             let Failure { may_have_taken_effect, .. } = failure;
             let (call, attempts) = (self.id(), self.attempts);
             let events = &self.steps.engine().events;
@@ -240,6 +237,8 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
                 (0, _) => {}
             }
         }
+        let gave_up = failure.given_up && reason.is_some();
+        Inside { gave_up, in_doubt: failure.may_have_taken_effect }.report();
         match (last, reason) {
             (Some(Ok(response)), reason) if reason != Some(Stop::Cancelled) => Ok(response),
             (Some(Err(error)), None) => Err(Error::failed(error, failure)),

@@ -274,7 +274,7 @@ async fn a_panic_leaves_doubt_that_our_client_does_not_retry_and_an_operator_can
     assert_eq!(events.events().len(), 1);
 
     let found = StoredResponse::from(http::Response::new("paid after all"));
-    records.resolve(doubt.key(), Recovery::Found(found)).await.unwrap();
+    records.resolve(&doubt, Recovery::Found(found)).await.unwrap();
     assert_eq!((send(pay(&url, "k")).await, runs.get()), ((200, true, "paid after all".into()), 1));
 }
 

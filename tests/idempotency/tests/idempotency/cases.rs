@@ -154,7 +154,10 @@ async fn an_owner_that_was_taken_over_can_neither_overwrite_nor_delete(store: Sh
     for heir_is_done in [false, true] {
         for ending in [Ok(1), refused().await, Err(TimedOut.into())] {
             let (link, calls, (end, old_owner)) = pause_an_owner(&store).await;
-            calls.resolve(&key(), Recovery::<u32>::NeverHappened).await.unwrap();
+            calls
+                .resolve(&doubt_of(&calls, &key()).await, Recovery::<u32>::NeverHappened)
+                .await
+                .unwrap();
             let (end_heir, heir) = hold(&calls).await;
             let finish_heir = async {
                 end_heir.send(Ok(2)).unwrap();
@@ -264,15 +267,21 @@ async fn an_operator_lists_inspects_and_resolves(store: Shared) {
     assert_eq!(listed, [found.clone(), lost.clone()].into());
     let by_id_alone = Key::once_per_id(found.id(), &()).unwrap().scope("{}");
     assert_eq!(calls.inspect(&by_id_alone).await.unwrap().unwrap().key, found);
-    assert!(matches!(calls.resolve(&by_id_alone, Recovery::Found(7)).await, Err(Error::Mismatch)));
+    let doubt = doubt_of(&calls, &by_id_alone).await;
 
-    calls.resolve(&found, Recovery::Found(7)).await.unwrap();
+    calls.resolve(&doubt, Recovery::Found(7)).await.unwrap();
     assert!(matches!(
-        calls.resolve(&found, Recovery::<u32>::NeverHappened).await,
+        calls.resolve(&doubt, Recovery::<u32>::NeverHappened).await,
         Err(Error::NotInDoubt)
     ));
     assert_eq!(replayed(&calls, &found).await.unwrap(), 7);
-    calls.resolve(&lost, Recovery::<u32>::NeverHappened).await.unwrap();
+    let stale = doubt_of(&calls, &lost).await;
+    calls.safe_to_rerun().run(&lost, refused::<u32>).await.unwrap_err();
+    assert!(matches!(
+        calls.resolve(&stale, Recovery::<u32>::NeverHappened).await,
+        Err(Error::NotInDoubt)
+    ));
+    calls.resolve(&doubt_of(&calls, &lost).await, Recovery::<u32>::NeverHappened).await.unwrap();
     assert_eq!(calls.run(&lost, || runs.run()).await.unwrap().value, 1);
 }
 

@@ -96,3 +96,25 @@ async fn a_record_in_the_users_transaction_makes_the_effect_happen_exactly_once(
     let other = Key::once_per_id("order-17", &251).unwrap();
     assert!(matches!(pay(other, true).await.unwrap(), Err(Error::Mismatch)));
 }
+
+#[tokio::test]
+async fn duplicates_of_an_open_transaction_do_not_hold_the_pool() {
+    let (server, key) = (Postgres::start().await, key());
+    let pool = PgPool::connect(&server.url()).await.unwrap();
+    let payouts = Idempotency::new("payout", PostgresStore::new(pool.clone()).await.unwrap());
+    let mut tx = pool.begin().await.unwrap();
+    assert!(matches!(in_memory().claim_in::<u32>(&mut tx, &key).await, Err(Error::Setting(_))));
+    let InTransaction::First(claim) = payouts.claim_in(&mut tx, &key).await.unwrap() else {
+        panic!()
+    };
+
+    let duplicates =
+        join_all((0..30).map(|_| payouts.call().no_wait().run(&key, forbidden::<u32>))).await;
+    assert!(duplicates.iter().all(|it| matches!(it, Err(Error::InProgress))), "{duplicates:?}");
+    let commit = async {
+        tokio::time::sleep(ms(100)).await;
+        claim.complete(&mut tx, 7u32).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    assert_eq!(tokio::join!(replayed(&payouts, &key), commit).0.unwrap(), 7);
+}

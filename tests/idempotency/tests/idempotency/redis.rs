@@ -197,3 +197,27 @@ async fn the_stored_layout_is_the_documented_one_and_a_later_one_is_left_alone()
     let position: Vec<u8> = server.query(&["GET", "staunch:state:order:17"]).await;
     assert_eq!((&position[..5], position.len()), (&b"\x01\x03new"[..], 21));
 }
+
+#[tokio::test]
+async fn a_waiting_duplicate_whose_store_dies_is_not_told_that_nothing_ran() {
+    let mut server = RedisConfig::new().set("appendonly", "yes").start().await;
+    let calls = Idempotency::new("charge", RedisStore::connect(server.url()).await.unwrap());
+    let (key, (started, has_started)) = (key(), tokio::sync::oneshot::channel());
+    let first = calls.run(&key, || async {
+        started.send(()).unwrap();
+        std::future::pending::<std::io::Result<u32>>().await
+    });
+    let duplicate = async {
+        has_started.await.unwrap();
+        let kill = async {
+            testkit::wait_until("its second look", || async { server.calls("set").await >= 3 })
+                .await;
+            server.kill();
+        };
+        tokio::join!(replayed(&calls, &key), kill).0
+    };
+    tokio::select! {
+        _ = first => unreachable!(),
+        outcome = duplicate => assert!(outcome.unwrap_err().may_have_taken_effect()),
+    }
+}

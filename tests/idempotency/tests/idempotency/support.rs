@@ -47,6 +47,11 @@ pub async fn is_in_doubt(calls: &Idempotency, key: &Key) -> bool {
     matches!(status(calls, key).await, Some(Status::InDoubt { .. }))
 }
 
+pub async fn doubt_of(calls: &Idempotency, key: &Key) -> staunch_idempotency::Doubt {
+    let Some(Status::InDoubt(doubt)) = status(calls, key).await else { panic!("not in doubt") };
+    doubt
+}
+
 pub async fn put_in_doubt(calls: &Idempotency, key: &Key) {
     let result = calls.run(key, refused::<u32>).await;
     assert!(matches!(result, Err(Error::Failed { in_doubt: true, .. })));

@@ -193,3 +193,14 @@ async fn an_adaptive_limit_refuses_nothing_below_capacity() {
     let policy = Policy::builder("test").adaptive(Adaptive::new()).build().unwrap();
     assert_eq!(offer(&policy, 3000, &Arc::new(Semaphore::new(100))).await.0, 3000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_bulkhead_holds_when_more_keys_are_busy_than_there_is_room_for() {
+    let tenants = Bulkhead::new(1).queue(0).build_by_key::<u32>("test", 2).unwrap();
+    let acquire = async |key| tenants.get(&key).acquire().await.ok();
+    let permits = join_all((0..500).chain(0..500).map(acquire)).await;
+    assert_eq!(permits.iter().flatten().count(), 500);
+    drop(permits);
+    (500..520).for_each(|key| drop(tenants.get(&key)));
+    assert!(tenants.entries().len() <= 2);
+}

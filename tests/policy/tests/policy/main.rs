@@ -6,6 +6,7 @@ mod breaker_model;
 mod budget;
 mod config;
 mod deadline;
+mod doubt;
 mod hedge;
 mod layers;
 mod limits;
