@@ -37,7 +37,8 @@
 //! | `http` | Layers for axum and hyper, servers and clients |
 //! | `reqwest`, `tonic` | The same for reqwest and reqwest-middleware, and for gRPC |
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
-//! | `redis`, `postgres` | Those stores, for each part that is on |
+//! | `sql`, `saga` | Lazy and retried transactions on sqlx, and sagas |
+//! | `redis`, `postgres`, `sqlite` | Those stores, for each part that is on |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |
 //! | `testing` | Fault injection, an event recorder, and a suite for idempotency stores |
@@ -73,3 +74,5 @@ pub use staunch_retry::{
     self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
     RetryLayer, Rule, TimeoutLayer,
 };
+#[cfg(feature = "sql")]
+pub use staunch_sql as sql;
