@@ -1,0 +1,49 @@
+//! For a service that takes part in sagas: makes a repeated step, an undo with no step, and a step
+//! after its undo harmless. It works on PostgreSQL and SQLite.
+
+use futures_util::TryFutureExt;
+use sqlx::{Database, Encode, Executor, FromRow, IntoArguments, Type};
+
+use crate::StepKey;
+
+/// The SQL that creates the barrier's table in the participant's own database.
+pub const MIGRATION: &str = include_str!("migration.sql");
+
+/// What a participant must do with an action or an undo. Commit the transaction in every case,
+/// unless the work itself fails or is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "do the work only on `Proceed`"]
+pub enum Passage {
+    /// Do the work, in this transaction.
+    Proceed,
+    /// It has arrived before. Answer as you did then.
+    Repeat,
+    /// This undo's action never took effect, and now never will. Answer with success.
+    NothingToUndo,
+    /// This action has been undone or called off. Refuse it.
+    TooLate,
+}
+
+/// Records that `key` has arrived, and says what to do.
+///
+/// `transaction` must be the one that does the work, so that both commit or neither does.
+pub fn enter<'c, DB: Database>(
+    transaction: impl Executor<'c, Database = DB> + 'c,
+    key: StepKey,
+) -> impl Future<Output = sqlx::Result<Passage>> + Send + 'c
+where
+    DB::Arguments: IntoArguments<DB>,
+    String: Encode<'c, DB> + Type<DB>,
+    i64: Encode<'c, DB> + Type<DB>,
+    (i64, i64): for<'r> FromRow<'r, DB::Row>,
+{
+    let undo = key.is_undo();
+    let count = sqlx::query_as(include_str!("enter.sql")).bind(key.action().to_string());
+    let count = count.bind(i64::from(!undo)).bind(i64::from(undo)).fetch_one(transaction);
+    count.map_ok(move |(actions, undos): (i64, i64)| match (undo, actions, undos) {
+        (false, _, 1..) => Passage::TooLate,
+        (false, 2.., _) | (true, _, 2..) => Passage::Repeat,
+        (true, 0, _) => Passage::NothingToUndo,
+        _ => Passage::Proceed,
+    })
+}

@@ -1,0 +1,121 @@
+//! How a step fails, and how a saga does.
+
+use std::fmt;
+
+use staunch_core::{BoxError, Class, Classify, Failure, Stop};
+
+/// The error of an action or an undo. `?` makes one from any error that has a [`Class`].
+#[derive(Debug)]
+pub struct StepError {
+    pub(crate) failure: Failure,
+    pub(crate) source: BoxError,
+}
+
+impl StepError {
+    /// For an error that has no class of its own, such as `anyhow::Error`. `failure` is a [`Class`]
+    /// or a [`Failure`].
+    pub fn new(failure: impl Into<Failure>, error: impl Into<BoxError>) -> Self {
+        Self { failure: failure.into(), source: error.into() }
+    }
+}
+
+impl<E: Classify + Into<BoxError>> From<E> for StepError {
+    fn from(error: E) -> Self {
+        Self::new(error.failure(), error)
+    }
+}
+
+impl fmt::Display for StepError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+/// Why a saga waits for an operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParkReason {
+    /// An undo kept failing, or failed for good.
+    #[error("an undo failed")]
+    UndoFailed,
+    /// The saga was started by a definition with another version or other steps.
+    #[error("it was stored by another version of its definition")]
+    OtherVersion,
+    /// Its log, its input or a step's output cannot be read.
+    #[error("its log cannot be read")]
+    Unreadable,
+}
+
+impl ParkReason {
+    /// The word that the log stores.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::UndoFailed => "undo_failed",
+            Self::OtherVersion => "other_version",
+            Self::Unreadable => "unreadable",
+        }
+    }
+
+    pub(crate) fn named(name: Option<&str>) -> Self {
+        let known = [Self::UndoFailed, Self::OtherVersion];
+        known.into_iter().find(|reason| Some(reason.name()) == name).unwrap_or(Self::Unreadable)
+    }
+}
+
+/// Why a saga gave no outputs.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A step failed, and all that may have been done has been undone.
+    #[error("the saga was undone, because its step {step:?} did not succeed")]
+    #[non_exhaustive]
+    Undone {
+        /// The step that failed or was interrupted.
+        step: String,
+        /// Its last error. Errors are not logged, so only the caller that ran the step gets it.
+        source: Option<BoxError>,
+    },
+    /// The saga is neither done nor undone, and stays so until it is resumed.
+    #[error("the saga is parked, because {reason}; deal with that, then call `resume`")]
+    #[non_exhaustive]
+    Parked {
+        /// Why.
+        reason: ParkReason,
+        /// The undo's last error, for the caller that ran it.
+        source: Option<BoxError>,
+    },
+    /// The saga goes on without this caller, here or in another process.
+    #[error("the saga has not ended yet; run the same ID again to learn its outcome")]
+    Unfinished,
+    /// The deadline had ended before the saga could start. Nothing ran.
+    #[error("the saga was not started: {0}")]
+    NotStarted(Stop),
+    /// The ID belongs to a saga with another input. Nothing ran.
+    #[error("the saga's ID was used with a different input")]
+    Mismatch,
+    /// The ID or the input cannot be stored. Nothing ran.
+    #[error("the saga was not started: {0}")]
+    Invalid(String),
+    /// The saga is done, but this definition cannot read its outputs, or even its log.
+    #[error("the saga was stored earlier, but {0}")]
+    Unreplayable(ParkReason),
+    /// `resume` found no parked saga with that ID.
+    #[error("no saga with that ID is parked")]
+    NotParked,
+    /// The store failed. A start may have been logged even so, and will then be picked up.
+    #[error("the saga store failed")]
+    Store(#[source] BoxError),
+}
+
+impl Classify for Error {
+    fn class(&self) -> Class {
+        match self {
+            Self::Undone { .. } | Self::Mismatch | Self::Invalid(_) | Self::NotParked => {
+                Class::Permanent
+            }
+            Self::NotStarted(_) => Class::Transient,
+            Self::Unfinished | Self::Store(_) => Class::Uncertain,
+            Self::Parked { .. } | Self::Unreplayable(_) => Class::Broken,
+        }
+    }
+}

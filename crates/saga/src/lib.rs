@@ -1,0 +1,48 @@
+//! Sagas: work across services that ends wholly done or wholly undone, even if the process dies.
+//!
+//! ```
+//! use {staunch_policy::Policy, staunch_saga::{MemoryStore, Saga}};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+//! let stock = Policy::standard("stock");
+//! let orders = Saga::<u32>::builder("order", 1)
+//!     .step(
+//!         "reserve",
+//!         &stock,
+//!         |step| async move { Ok(format!("{} units", step.input())) },
+//!         |_step, _reservation: Option<String>| async move { Ok(()) },
+//!     )
+//!     .build(MemoryStore::new())?;
+//!
+//! let (reservation,) = orders.run("order-17", &3).await?;
+//! assert_eq!(reservation, "3 units");
+//! # Ok(()) }
+//! ```
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub mod barrier;
+mod builder;
+mod drive;
+mod error;
+mod key;
+mod memory;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod progress;
+mod recovery;
+mod saga;
+mod step;
+pub mod store;
+mod values;
+
+pub use builder::SagaBuilder;
+pub use error::{Error, ParkReason, StepError};
+pub use key::{InvalidStepKey, StepKey};
+pub use memory::MemoryStore;
+#[cfg(feature = "postgres")]
+pub use postgres::PostgresStore;
+pub use recovery::Parked;
+pub use saga::Saga;
+pub use step::Context;
+pub use store::Status;
+pub use values::{Append, Outputs, Value};

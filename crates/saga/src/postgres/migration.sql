@@ -1,0 +1,17 @@
+-- The log of staunch's sagas. Safe to run again.
+CREATE TABLE IF NOT EXISTS staunch_sagas (
+    saga     text COLLATE "C" NOT NULL,
+    id       text COLLATE "C" NOT NULL,
+    -- 'active', 'parked', 'done' or 'undone'.
+    status   text        NOT NULL,
+    input    bytea       NOT NULL,
+    progress text        NOT NULL,
+    reason   text,
+    owner    bytea       NOT NULL,
+    entries  bigint      NOT NULL,
+    -- When the lease of an active saga ends, or the window of a finished one.
+    due      timestamptz NOT NULL,
+    PRIMARY KEY (saga, id)
+);
+-- It leads with the status so that a look-up by name and ID can never be planned on it.
+CREATE INDEX IF NOT EXISTS staunch_sagas_due ON staunch_sagas (status, saga, due);

@@ -1,0 +1,181 @@
+//! The saga log: its contract, its stored format, and its faults on PostgreSQL.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sqlx::{query, query_as};
+use staunch_saga::{
+    Error, MemoryStore, ParkReason, PostgresStore, Status, StepKey,
+    store::{Claim, Entry, Lease, Owner, Record, Store},
+};
+use testkit::wait_for;
+
+use crate::{sagas::World, support::*};
+
+async fn obeys_the_contract(store: impl Store) {
+    let lease = |millis| Lease { owner: Owner::random(), length: ms(millis) };
+    let record = |id: &str| {
+        let (id, status) = (id.into(), Status::Active);
+        Record { id, status, input: vec![0, 255], progress: "0".into(), reason: None }
+    };
+    let write = async |id, lease: Lease, number, status, window| {
+        let entry = Entry { number, status, progress: "1", reason: Some("why"), window };
+        store.write("s", id, lease.owner, entry).await.unwrap()
+    };
+    let (old, new, hour) = (lease(20), lease(3_600_000), Duration::from_secs(3600));
+    assert!(store.create("s", &record("x'"), old).await.unwrap());
+    assert!(!store.create("s", &record("x'"), new).await.unwrap());
+    assert!(store.create("other", &record("x'"), old).await.unwrap());
+    assert!(write("x'", old, 2, Status::Active, hour).await);
+    assert!(write("x'", old, 2, Status::Active, hour).await, "a repeat is accepted");
+    assert!(!write("x'", old, 1, Status::Active, hour).await, "a late entry is refused");
+
+    let claim = || async { store.claim("s", Claim::AnyAbandoned, new).await.unwrap() };
+    let taken = wait_for("the lease to end", claim).await;
+    assert_eq!((&*taken.id, &*taken.progress, taken.input), ("x'", "1", vec![0, 255]));
+    assert!(!write("x'", old, 3, Status::Done, hour).await, "the old owner is fenced");
+    assert!(!store.renew("s", "x'", old).await.unwrap());
+    assert!(store.renew("s", "x'", new).await.unwrap());
+    for which in [Claim::AnyAbandoned, Claim::Abandoned("x'"), Claim::Parked("x'")] {
+        assert!(store.claim("s", which, old).await.unwrap().is_none());
+    }
+
+    for id in ["c", "a", "b"] {
+        store.create("s", &record(id), new).await.unwrap();
+        assert!(write(id, new, 1, Status::Parked, hour).await);
+    }
+    assert!(store.renew("s", "a", new).await.unwrap());
+    assert!(claim().await.is_none());
+    assert_eq!(store.parked("s", "a", 1).await.unwrap(), [("b".into(), Some("why".into()))]);
+    assert_eq!(store.claim("s", Claim::Parked("a"), new).await.unwrap().unwrap().reason, None);
+
+    assert!(write("a", new, 1, Status::Undone, Duration::ZERO).await);
+    assert!(write("x'", new, 1, Status::Done, hour).await);
+    assert_eq!(store.purge("s", 10).await.unwrap(), 1);
+    assert!(store.read("s", "a").await.unwrap().is_none());
+    assert_eq!(store.read("s", "x'").await.unwrap().unwrap().status, Status::Done);
+}
+
+#[tokio::test]
+async fn both_stores_fence_order_list_and_purge() {
+    let rig = Rig::start(1).await;
+    obeys_the_contract(MemoryStore::new()).await;
+    let stores = join_all((0..4).map(|_| PostgresStore::new(rig.direct.clone()))).await;
+    obeys_the_contract(stores.into_iter().map(Result::unwrap).last().unwrap()).await;
+}
+
+/// Format 1, of the test's saga with input 1 after its first step. These must never change.
+const INPUT: &[u8] = &[1, 17];
+const HEAD: &str = r#"{"format":1,"version":1,"steps":["a","b","c"],"fingerprint":"2c182da2f25988f4244fa5ec2f3abbb33913dada054564f4decbe7b54c38a594""#;
+const AFTER_A: &str = r#","outputs":["0112"],"undo":null}"#;
+
+async fn abandon(rig: &Rig, id: &str, input: &[u8], progress: &str) {
+    let insert =
+        "INSERT INTO staunch_sagas (saga, id, status, input, progress, owner, entries, due)
+        VALUES ('trip', $1, 'active', $2, $3, '', 1, now())";
+    query(insert).bind(id).bind(input).bind(progress).execute(&rig.direct).await.unwrap();
+}
+
+async fn stored(rig: &Rig, id: &str) -> (String, Vec<u8>, String) {
+    let read = query_as("SELECT status, input, progress FROM staunch_sagas WHERE id = $1");
+    read.bind(id).fetch_one(&rig.direct).await.unwrap()
+}
+
+#[tokio::test]
+async fn format_1_is_written_and_read() {
+    let (rig, world) = (Rig::start(1).await, World::default());
+    let saga = world.saga(1).build(PostgresStore::new(rig.direct.clone()).await.unwrap()).unwrap();
+    saga.run("x", &1).await.unwrap();
+    let done = format!(r#"{HEAD},"outputs":["0112","0124","01090178"],"undo":null}}"#);
+    assert_eq!(stored(&rig, "x").await, ("done".into(), INPUT.into(), done));
+
+    abandon(&rig, "y", INPUT, &format!(r#"{HEAD},"outputs":["0112"],"undo":{{"left":2}}}}"#)).await;
+    assert_eq!(saga.recover().await.unwrap(), 1);
+    assert_eq!(world.calls(), "a, b, c, -b None, -a 1 Some(2)");
+    let undone = format!(r#"{HEAD},"outputs":["0112"],"undo":{{"left":0}}}}"#);
+    assert_eq!(stored(&rig, "y").await, ("undone".into(), INPUT.into(), undone));
+    assert_eq!(StepKey::new("trip", "x", "a").to_string(), "a17e8c1d1abd0f04b08bae7f3f156b12-do");
+}
+
+#[tokio::test]
+async fn of_three_stored_sagas_the_unreadable_one_is_parked_untouched_and_two_finish() {
+    let (rig, world) = (Rig::start(1).await, World::default());
+    let saga = world.saga(1).build(PostgresStore::new(rig.direct.clone()).await.unwrap()).unwrap();
+    let sound = format!("{HEAD}{AFTER_A}");
+    let damaged = [
+        (INPUT, "{".into()),
+        (INPUT, sound.replace(r#""format":1"#, r#""format":2"#)),
+        (INPUT, sound.replace("null", r#"{"left":9}"#)),
+        (INPUT, format!(r#"{HEAD},"outputs":["ff"],"undo":null}}"#)),
+        (&[255], sound.clone()),
+    ];
+    for (input, progress) in damaged {
+        query("TRUNCATE staunch_sagas").execute(&rig.direct).await.unwrap();
+        abandon(&rig, "first", INPUT, &sound).await;
+        abandon(&rig, "damaged", input, &progress).await;
+        abandon(&rig, "last", INPUT, &sound).await;
+        assert_eq!(saga.recover().await.unwrap(), 3);
+        for id in ["first", "last"] {
+            assert_eq!(saga.status(id).await.unwrap(), Some(Status::Done));
+        }
+        assert_eq!(stored(&rig, "damaged").await, ("parked".into(), input.into(), progress));
+        assert_eq!(saga.parked(None, 9).await.unwrap()[0].reason, ParkReason::Unreadable);
+    }
+    assert_eq!(world.calls().matches('b').count(), 10);
+}
+
+#[tokio::test]
+async fn a_saga_of_another_version_is_parked_until_its_own_version_resumes_it() {
+    let (rig, world) = (Rig::start(1).await, World::default());
+    let store = PostgresStore::new(rig.direct.clone()).await.unwrap();
+    let [first, second] = [1, 2].map(|version| world.saga(version).build(store.clone()).unwrap());
+    abandon(&rig, "x", INPUT, &format!("{HEAD}{AFTER_A}")).await;
+    abandon(&rig, "y", INPUT, &format!("{HEAD}{AFTER_A}").replace(r#""c""#, r#""d""#)).await;
+    second.recover().await.unwrap();
+    for outcome in [second.run("x", &1).await, first.resume("y").await] {
+        assert!(matches!(outcome, Err(Error::Parked { reason: ParkReason::OtherVersion, .. })));
+    }
+    assert_eq!(world.calls(), "");
+    assert_eq!(first.resume("x").await.unwrap(), (2, 20, "x".into()));
+    assert!(matches!(second.run("x", &1).await, Err(Error::Unreplayable(_))));
+}
+
+#[tokio::test]
+async fn racing_starts_run_once_at_any_default_isolation() {
+    let (rig, world) = (Rig::start(8).await, World::default());
+    let strict = "ALTER ROLE postgres SET default_transaction_isolation = 'serializable'";
+    query(strict).execute(&rig.direct).await.unwrap();
+    let saga = world.saga(1).build(PostgresStore::new(rig.db.pool().clone()).await.unwrap());
+    let saga = saga.unwrap();
+    for outputs in join_all((0..30).map(|_| saga.run("x", &1))).await {
+        assert_eq!(outputs.unwrap(), (2, 20, "x".into()));
+    }
+    assert_eq!(world.calls(), "a, b, c");
+}
+
+#[tokio::test]
+async fn lost_replies_from_the_log_never_repeat_a_step() {
+    let rig = Rig::start(8).await;
+    let store = PostgresStore::new(rig.db.pool().clone()).await.unwrap();
+    rig.proxy.drop_replies(0.05);
+    let one = async |number: u32| {
+        let world = World::default();
+        let saga = world.saga(1).lease(ms(4000)).build(store.clone()).unwrap();
+        let ended = || async {
+            match saga.run(&number.to_string(), &1).await {
+                Err(Error::Store(_) | Error::Unfinished) => None,
+                outcome => Some(outcome),
+            }
+        };
+        let (outcome, calls) = (wait_for("the saga's end", ended).await, world.calls());
+        let count = |start| calls.split(", ").filter(|call| call.starts_with(start)).count();
+        assert!(count("a") <= 1 && count("c") <= 1, "{calls}");
+        match outcome {
+            Ok(_) => assert!(count("c") == 1 && count("-") == 0, "{calls}"),
+            Err(Error::Undone { .. }) => assert!(count("-a") > 0, "{calls}"),
+            Err(error) => panic!("{error}"),
+        }
+    };
+    join_all((0..40).map(one)).await;
+    assert!(rig.proxy.dropped_replies() > 0);
+}
