@@ -55,7 +55,8 @@ impl<C> Call<'_, C> {
         F: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
     {
-        let mut permit = self.circuit.permit().map_err(Error::refused)?;
+        let mut permit = Permit { circuit: self.circuit, ticket: Ticket::default() };
+        self.circuit.admit(&mut permit.ticket).map_err(Error::refused)?;
         let result = work().await;
         let failure = self.classifier.classify(&result);
         permit.settle(Verdict::of(failure));
@@ -73,9 +74,11 @@ pub struct Permit<H: Deref<Target = Circuit>> {
 }
 
 impl<H: Deref<Target = Circuit>> Permit<H> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(circuit: H) -> Result<Self, Stop> {
-        Ok(Self { ticket: circuit.admit()?, circuit })
+        let mut ticket = Ticket::default();
+        circuit.admit(&mut ticket)?;
+        Ok(Self { circuit, ticket })
     }
 
     /// The call succeeded.

@@ -136,19 +136,21 @@ impl Circuit {
         (from != to).then_some(move || circuit.announce(from, to))
     }
 
+    /// Fills in a ticket that is new or settled. Returning one would cost more than admitting it.
     #[doc(hidden)]
     #[inline]
-    pub fn admit(&self) -> Result<Ticket, Stop> {
+    pub fn admit(&self, ticket: &mut Ticket) -> Result<(), Stop> {
         let summary = Summary(self.0.summary.load(Relaxed));
         if summary.has(Summary::CLOSED) {
-            let timed = !summary.has(Summary::SAMPLING) || self.0.successes.wants_timing();
-            let started = timed.then(Instant::now);
-            Ok(Ticket { generation: summary.generation(), role: Role::Counted, started })
-        } else if summary.has(Summary::DISABLED) {
-            Ok(Ticket::default())
-        } else {
-            self.admit_under_lock()
+            (ticket.generation, ticket.role) = (summary.generation(), Role::Counted);
+            ticket.started = None;
+            if !summary.has(Summary::SAMPLING) || self.0.successes.wants_timing() {
+                ticket.started = Some(Instant::now());
+            }
+        } else if !summary.has(Summary::DISABLED) {
+            *ticket = self.admit_under_lock()?;
         }
+        Ok(())
     }
 
     #[cold]

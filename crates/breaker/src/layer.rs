@@ -78,7 +78,7 @@ where
         if self.refusal.is_some() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: R) -> Self::Future {
         let permit =
             self.refusal.take().map_or_else(|| Permit::new(self.layer.circuit.lend()), Err);

@@ -69,3 +69,14 @@ impl Classify for StoreError {
         Class::Uncertain
     }
 }
+
+#[cfg(feature = "http")]
+impl<E> From<Error<E>> for staunch_core::problem::Problem {
+    fn from(error: Error<E>) -> Self {
+        match error {
+            Error::Load(_) => Self::of(&Class::Transient),
+            Error::Stopped(stop) => stop.into(),
+            Error::Invalid(_) => Self::of(&Class::Permanent),
+        }
+    }
+}

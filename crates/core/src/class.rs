@@ -184,6 +184,16 @@ impl Classify for Class {
     }
 }
 
+impl Classify for Failure {
+    fn class(&self) -> Class {
+        self.class
+    }
+
+    fn failure(&self) -> Failure {
+        *self
+    }
+}
+
 impl Classify for Infallible {
     fn class(&self) -> Class {
         match *self {}

@@ -35,6 +35,11 @@ impl Problem {
         Self { status, name, detail: detail.into(), retry_after: None, effect: None }
     }
 
+    /// The problem for any error that has a class: `.map_err(|error| Problem::of(&error))?`.
+    pub fn of(error: &impl Classify) -> Self {
+        Self::explain(None, error.failure())
+    }
+
     /// The response's status.
     pub fn status(&self) -> StatusCode {
         self.status
@@ -47,7 +52,7 @@ impl Problem {
         Self { effect: self.effect.filter(|effect| *effect == "in-doubt"), ..self }
     }
 
-    fn of(reason: Option<Stop>, failure: crate::Failure) -> Self {
+    fn explain(reason: Option<Stop>, failure: crate::Failure) -> Self {
         use StatusCode as S;
         let soon = Some(Duration::from_secs(1));
         let hint = reason.and_then(Stop::retry_after).or(failure.class.retry_after());
@@ -83,13 +88,13 @@ impl Problem {
 
 impl From<Stop> for Problem {
     fn from(reason: Stop) -> Self {
-        Self::of(Some(reason), reason.failure())
+        Self::explain(Some(reason), reason.failure())
     }
 }
 
 impl<E> From<Error<E>> for Problem {
     fn from(error: Error<E>) -> Self {
-        Self::of(error.reason(), error.failure())
+        Self::explain(error.reason(), error.failure())
     }
 }
 

@@ -66,7 +66,7 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: R) -> Self::Future {
         let mut permit = Permit::new(self.layer.limiter.lend());
         let stage = match permit.try_admit() {

@@ -39,3 +39,10 @@ impl Classify for Error {
         }
     }
 }
+
+#[cfg(feature = "http")]
+impl From<Error> for staunch_core::problem::Problem {
+    fn from(error: Error) -> Self {
+        if let Error::Stopped(stop) = error { stop.into() } else { Self::of(&error) }
+    }
+}

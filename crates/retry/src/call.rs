@@ -15,6 +15,7 @@ use staunch_core::{
 use crate::{
     Attempt, Retrier,
     engine::{Closure, ClosureWith, Course, Run, Steps, Work},
+    layer::{AttemptFuture, Lifting},
 };
 
 /// A call that is being described: whether it is idempotent, and how its failures are classed.
@@ -92,7 +93,7 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
     {
         Calling {
             events: self.steps.engine().events(),
-            run: Run::new(self.course(), Closure(work)),
+            run: AttemptFuture::<_, Lifting>::new(Run::new(self.course(), Closure(work))),
         }
     }
 
@@ -109,7 +110,7 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
     {
         Calling {
             events: self.steps.engine().events(),
-            run: Run::new(self.course(), ClosureWith(work)),
+            run: AttemptFuture::<_, Lifting>::new(Run::new(self.course(), ClosureWith(work))),
         }
     }
 
@@ -139,7 +140,7 @@ impl<C> Call<'_, Retrier, C> {
         loop {
             let mut run = pin!(Run::new(course, Once(Some(async { work() }))));
             if let Poll::Ready(Some(outcome)) = run.as_mut().poll_attempt(&mut cx) {
-                return outcome;
+                return outcome.map_err(|boxed| *boxed);
             }
             course = run.take_course();
             let (delay, since) = (course.take_pause(), Instant::now());
@@ -214,7 +215,7 @@ impl<P: Steps, C: Classifier<T, E> + Clone, T, E> Attempts<'_, P, C, T, E> {
     ) -> ControlFlow<Result<T, Error<E>>, Self> {
         let mut run = pin!(Run::new(self.0, Once(Some(attempt))));
         if let Some(outcome) = poll_fn(|cx| run.as_mut().poll_attempt(cx)).await {
-            return ControlFlow::Break(outcome);
+            return ControlFlow::Break(outcome.map_err(|boxed| *boxed));
         }
         let mut course = run.take_course();
         poll_fn(|cx| course.poll_pause(cx)).await;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use staunch_core::{
-    Stop, Verdict,
+    Classifier, Failure, Stop, Verdict,
     deadline::{
         Alarm,
         ambient::{self, Inside},
@@ -40,9 +40,12 @@ enum Stage {
     Running,
 }
 
-/// How an attempt ended.
-pub(super) enum Landing<T, E> {
-    Returned(Result<T, E>),
+/// How an attempt ended. All but a plain success is boxed, so that a success is cheap to pass on.
+pub(super) type Landing<T, E> = Result<T, Box<Mishap<T, E>>>;
+
+pub(super) enum Mishap<T, E> {
+    /// An error, or an `Ok` that is a failure, with what the classifier made of it.
+    Returned(Result<T, E>, Option<Failure>),
     /// It was running when a time limit or a cancellation ended it.
     CutOff(Stop),
     /// It never started.
@@ -92,6 +95,7 @@ impl<F, K> Flight<F, K> {
     ) -> Poll<Landing<W::Value, W::Error>>
     where
         P: Deref<Target: Steps<Ticket = K>>,
+        C: Classifier<W::Value, W::Error>,
         W: Work<Future = F>,
         F: Future<Output = Result<W::Value, W::Error>>,
     {
@@ -99,8 +103,12 @@ impl<F, K> Flight<F, K> {
         if *this.stage != Stage::Running {
             match this.poll_gates(course, work, cx) {
                 Poll::Ready(Ok(())) => {}
-                Poll::Ready(Err(landing)) => return Poll::Ready(landing),
-                Poll::Pending => return this.poll_wait(course, cx).map(Landing::Refused),
+                Poll::Ready(Err(mishap)) => return Poll::Ready(Err(Box::new(mishap))),
+                Poll::Pending => {
+                    return this
+                        .poll_wait(course, cx)
+                        .map(|stop| Err(Mishap::Refused(stop).into()));
+                }
             }
             *this.until = course.start_attempt(*this.waited);
             *this.stage = Stage::Running;
@@ -118,8 +126,15 @@ impl<F, K> Flight<F, K> {
         });
         match polled {
             // The work goes first, so that a result which is ready is never thrown away.
-            Poll::Ready(result) => Poll::Ready(Landing::Returned(result)),
-            Poll::Pending => this.poll_alarm(course, cx).map(Landing::CutOff),
+            Poll::Ready(result) => {
+                Poll::Ready(match (course.classifier.classify(&result), result) {
+                    (None, Ok(value)) => Ok(value),
+                    (failure, result) => Err(Box::new(Mishap::Returned(result, failure))),
+                })
+            }
+            Poll::Pending => {
+                this.poll_alarm(course, cx).map(|stop| Err(Mishap::CutOff(stop).into()))
+            }
         }
     }
 
@@ -161,22 +176,22 @@ impl<F, K> Parts<'_, F, K> {
         course: &mut Course<P, C, W::Value, W::Error>,
         work: &mut W,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Landing<W::Value, W::Error>>> {
+    ) -> Poll<Result<(), Mishap<W::Value, W::Error>>> {
         if *self.stage == Stage::Idle {
             (*self.stage, *self.waited, *self.inside) =
                 (Stage::AtTheGates, false, Inside::default());
-            course.check().map_err(Landing::Refused)?;
+            course.check().map_err(Mishap::Refused)?;
         }
         if *self.stage == Stage::AtTheGates {
             let admission = course.steps.poll_admit(self.ticket, cx);
-            std::task::ready!(admission).map_err(Landing::Refused)?;
+            std::task::ready!(admission).map_err(Mishap::Refused)?;
             (*self.stage, *self.until) = (Stage::AwaitingReadiness, None);
         }
         course.drop_stale_response();
-        std::task::ready!(work.poll_ready(cx)).map_err(Landing::Unready)?;
+        std::task::ready!(work.poll_ready(cx)).map_err(Mishap::Unready)?;
         if *self.waited {
-            course.check_now().map_err(Landing::Refused)?;
-            course.steps.readmit(self.ticket).map_err(Landing::Refused)?;
+            course.check_now().map_err(Mishap::Refused)?;
+            course.steps.readmit(self.ticket).map_err(Mishap::Refused)?;
         }
         Poll::Ready(Ok(()))
     }

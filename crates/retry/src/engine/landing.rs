@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::{
     Course, Features, Steps, Work,
     course::History,
-    flight::{Flight, Landing},
+    flight::{Flight, Landing, Mishap},
     work::Outcome,
 };
 use crate::schedule::Schedule;
@@ -29,13 +29,22 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
         rival: bool,
     ) -> Option<Outcome<W>> {
         flight.as_mut().release_alarm();
-        let Landing::Returned(result) = landing else {
-            return self.land_badly(flight, landing, None, work, rival);
-        };
-        if let failure @ Some(_) = self.classifier.classify(&result) {
-            return self.land_badly(flight, Landing::Returned(result), failure, work, rival);
+        match landing {
+            Ok(value) => {
+                self.succeed(flight, rival);
+                Some(Ok(value))
+            }
+            Err(mishap) => self.land_badly(flight, mishap, work, rival),
         }
+    }
 
+    /// Returns whether another attempt may have taken effect.
+    #[inline(always)]
+    fn succeed<F>(
+        &mut self,
+        flight: Pin<&mut Flight<F, <P::Target as Steps>::Ticket>>,
+        rival: bool,
+    ) -> bool {
         let until = flight.until();
         flight.finish(&*self.steps, Verdict::Healthy);
         let engine = self.steps.engine();
@@ -46,12 +55,9 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
             self.report_attempt(None, until);
         }
         let eventful = self.attempts > 1 || self.features.has(Features::HEDGE_AT_P95);
-        let in_doubt = eventful && self.note_success(rival);
-        let failure = || Failure::from(Class::Permanent).in_doubt(in_doubt);
-        Some(result.map_err(|error| Error::failed(error, failure())))
+        eventful && self.note_success(rival)
     }
 
-    /// Returns whether another attempt may have taken effect.
     #[inline(never)]
     fn note_success(&mut self, rival: bool) -> bool {
         let engine = self.steps.engine();
@@ -82,22 +88,25 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
     }
 
     #[cold]
+    #[expect(clippy::boxed_local, reason = "unboxing it here keeps that off the path of a success")]
     fn land_badly<W: Work<Value = T, Error = E>>(
         &mut self,
         flight: Pin<&mut Flight<W::Future, <P::Target as Steps>::Ticket>>,
-        landing: Landing<T, E>,
-        classified: Option<Failure>,
+        mishap: Box<Mishap<T, E>>,
         work: &W,
         rival: bool,
     ) -> Option<Outcome<W>> {
         let (ran, until) = (flight.is_running(), flight.until());
-        let (result, stop) = match landing {
-            Landing::Returned(result) => (Some(result), None),
-            Landing::Unready(error) => (Some(Err(error)), None),
-            Landing::CutOff(stop) | Landing::Refused(stop) => (None, Some(stop)),
+        let (result, stop, mut failure) = match *mishap {
+            // An error that is no fault of the service's, such as "not found".
+            Mishap::Returned(result, None) => {
+                let failure = Failure::from(Class::Permanent).in_doubt(self.succeed(flight, rival));
+                return Some(Error::lift(result, Some(failure)).map_err(Box::new));
+            }
+            Mishap::Returned(result, Some(failure)) => (Some(result), None, failure),
+            Mishap::Unready(error) => (Some(Err(error)), None, Class::Permanent.into()),
+            Mishap::CutOff(stop) | Mishap::Refused(stop) => (None, Some(stop), stop.failure()),
         };
-        let mut failure =
-            classified.or(stop.map(|stop| stop.failure())).unwrap_or(Class::Permanent.into());
         flight.inside().add_to(&mut failure);
         if !ran {
             failure = failure.local().in_doubt(false);
@@ -135,7 +144,7 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
             }
             Err(reason) => {
                 history.failure.may_have_taken_effect |= rival;
-                Some(self.conclude(*history, reason))
+                Some(self.conclude(*history, reason).map_err(Box::new))
             }
         }
     }

@@ -176,13 +176,10 @@ where
         // As with any future, this is a bug in the caller. Going on would repeat the effect.
         assert!(!self.over, "a call was polled after it had ended");
         loop {
-            let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) else { continue };
-            *self.project().over = true;
-            // Taken apart so that a success copies only its value, and not room for an error.
-            return Poll::Ready(match outcome {
-                Ok(value) => Ok(value),
-                Err(error) => Err(error),
-            });
+            if let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) {
+                *self.project().over = true;
+                return Poll::Ready(outcome);
+            }
         }
     }
 }

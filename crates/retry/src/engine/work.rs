@@ -34,8 +34,8 @@ pub trait Work {
     }
 }
 
-/// What a call comes to.
-pub(crate) type Outcome<W> = Result<<W as Work>::Value, Error<<W as Work>::Error>>;
+/// What a call comes to. The error is boxed until it leaves, so that a success is cheap to pass on.
+pub(crate) type Outcome<W> = Result<<W as Work>::Value, Box<Error<<W as Work>::Error>>>;
 
 pub struct Closure<F>(pub(crate) F);
 

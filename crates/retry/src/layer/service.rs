@@ -56,7 +56,7 @@ pub struct Stacked;
 impl<E> Errors<Error<E>> for Stacked {
     type Flat = Error<E>;
 
-    #[cold]
+    #[inline]
     fn flatten(error: Error<Error<E>>) -> Error<E> {
         error.flatten()
     }
@@ -125,7 +125,7 @@ where
     let mut course = Course::new(steps, classifier, idempotent);
     course.start_clock();
     let sending = Sending { service, request: Some(request), requests, errors: PhantomData };
-    AttemptFuture { run: Run::new(course, sending), errors: PhantomData }
+    AttemptFuture::new(Run::new(course, sending))
 }
 
 pub struct Sending<S, R, M, Q> {
@@ -176,11 +176,20 @@ pin_project_lite::pin_project! {
     }
 }
 
-impl<T, X, F: Future<Output = Result<T, Error<X>>>, M: Errors<X>> Future for AttemptFuture<F, M> {
+impl<F, M> AttemptFuture<F, M> {
+    #[inline(always)]
+    pub(crate) fn new(run: F) -> Self {
+        Self { run, errors: PhantomData }
+    }
+}
+
+impl<T, X, F: Future<Output = Result<T, Box<Error<X>>>>, M: Errors<X>> Future
+    for AttemptFuture<F, M>
+{
     type Output = Result<T, M::Flat>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().run.poll(cx).map_err(M::flatten)
+        self.project().run.poll(cx).map_err(|boxed| M::flatten(*boxed))
     }
 }
