@@ -56,7 +56,7 @@ impl<C> Call<'_, C> {
         C: Classifier<T, E>,
     {
         let mut permit = Permit { circuit: self.circuit, ticket: Ticket::default() };
-        self.circuit.admit(&mut permit.ticket).map_err(Error::refused)?;
+        self.circuit.admit_into(&mut permit.ticket).map_err(Error::refused)?;
         let result = work().await;
         let failure = self.classifier.classify(&result);
         permit.settle(Verdict::of(failure));
@@ -76,9 +76,7 @@ pub struct Permit<H: Deref<Target = Circuit>> {
 impl<H: Deref<Target = Circuit>> Permit<H> {
     #[inline(always)]
     pub(crate) fn new(circuit: H) -> Result<Self, Stop> {
-        let mut ticket = Ticket::default();
-        circuit.admit(&mut ticket)?;
-        Ok(Self { circuit, ticket })
+        Ok(Self { ticket: circuit.admit()?, circuit })
     }
 
     /// The call succeeded.

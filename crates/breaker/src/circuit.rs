@@ -136,10 +136,17 @@ impl Circuit {
         (from != to).then_some(move || circuit.announce(from, to))
     }
 
-    /// Fills in a ticket that is new or settled. Returning one would cost more than admitting it.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn admit(&self) -> Result<Ticket, Stop> {
+        let mut ticket = Ticket::default();
+        self.admit_into(&mut ticket).map(|()| ticket)
+    }
+
+    /// Fills in a ticket that is new or settled. Moving one costs more than admitting it.
     #[doc(hidden)]
     #[inline]
-    pub fn admit(&self, ticket: &mut Ticket) -> Result<(), Stop> {
+    pub fn admit_into(&self, ticket: &mut Ticket) -> Result<(), Stop> {
         let summary = Summary(self.0.summary.load(Relaxed));
         if summary.has(Summary::CLOSED) {
             (ticket.generation, ticket.role) = (summary.generation(), Role::Counted);

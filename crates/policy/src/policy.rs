@@ -153,7 +153,7 @@ impl Steps for Policy {
     #[inline]
     fn poll_admit(&self, ticket: &mut Ticket, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
         if !std::mem::replace(&mut ticket.past_breaker, true) {
-            self.0.circuit.admit(&mut ticket.breaker)?;
+            self.0.circuit.admit_into(&mut ticket.breaker)?;
         }
         self.0.limiter.poll_admit(&mut ticket.limits, cx)
     }
@@ -161,7 +161,7 @@ impl Steps for Policy {
     /// The breaker may have opened meanwhile, and time in a queue is not the service's latency.
     fn readmit(&self, ticket: &mut Ticket) -> Result<(), Stop> {
         self.0.circuit.settle(&mut ticket.breaker, Verdict::Unsent);
-        self.0.circuit.admit(&mut ticket.breaker)
+        self.0.circuit.admit_into(&mut ticket.breaker)
     }
 
     #[inline]

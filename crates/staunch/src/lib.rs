@@ -74,5 +74,7 @@ pub use staunch_retry::{
     self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
     RetryLayer, Rule, TimeoutLayer,
 };
+#[cfg(feature = "saga")]
+pub use staunch_saga as saga;
 #[cfg(feature = "sql")]
 pub use staunch_sql as sql;
