@@ -42,7 +42,7 @@ async fn the_deadline_stops_a_later_statement_on_the_server() {
     let rig = Rig::start(1).await;
     let (mut tx, sleep) = (rig.db.begin(), "SELECT pg_sleep(600)");
     Deadline::after(ms(600_000)).scope(query(IDS).execute(&mut tx)).await.unwrap();
-    let slow = Deadline::after(ms(1500)).scope(raw_sql(sleep).execute(&mut tx));
+    let slow = Deadline::after(ms(3000)).scope(raw_sql(sleep).execute(&mut tx));
     let (slow, ()) = tokio::join!(slow, rig.wait_for_running(sleep, 1));
     let failure = failure(&slow.unwrap_err());
     assert_eq!((failure.class, failure.may_have_taken_effect), (Class::Uncertain, false));

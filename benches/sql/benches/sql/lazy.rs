@@ -1,0 +1,75 @@
+//! A handler that opens a transaction, looks in a cache, and reads the database on a miss.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use benchkit::{Contender, Table};
+use sqlx::{postgres::PgPoolOptions, query, raw_sql};
+use staunch_sql::Database;
+use tokio::runtime::Runtime;
+
+use crate::{share, time};
+
+const READ: &str = "SELECT price FROM products WHERE id = $1";
+static BORROWS: AtomicU64 = AtomicU64::new(0);
+
+async fn is_cached(number: u64, hit_rate: u64, look_up: Duration) -> bool {
+    if !look_up.is_zero() {
+        tokio::time::sleep(look_up).await;
+    }
+    // 37 is prime to 100, which spreads the hits evenly.
+    number * 37 % 100 < hit_rate
+}
+
+pub fn run(runtime: &Runtime, url: &str) {
+    let options = PgPoolOptions::new().max_connections(10).before_acquire(|_, _| {
+        BORROWS.fetch_add(1, Relaxed);
+        Box::pin(async { Ok(true) })
+    });
+    let pool = share(options.connect_lazy(url).unwrap());
+    let create = "CREATE TABLE products (id bigint PRIMARY KEY, price bigint);
+        INSERT INTO products SELECT id, id FROM generate_series(0, 9999) id";
+    runtime.block_on(raw_sql(create).execute(pool)).unwrap();
+    let db = share(Database::new(pool.clone()));
+
+    let mut table = Table::new("Lazy transactions");
+    let (slow, none) = (Duration::from_millis(2), Duration::ZERO);
+    for (name, callers, hit_rate, look_up, target) in [
+        ("0% hits", 500, 0, slow, Some(1.0)),
+        ("50% hits", 500, 50, slow, None),
+        ("80% hits", 500, 80, slow, Some(4.0)),
+        ("95% hits", 500, 95, slow, None),
+        ("No look-up, 500 callers", 500, 0, none, None),
+        ("No look-up, 1 caller", 1, 0, none, None),
+    ] {
+        let lazy = move |number: u64| async move {
+            let mut tx = db.begin();
+            if !is_cached(number, hit_rate, look_up).await {
+                query(READ).bind(number as i64).fetch_one(&mut tx).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        };
+        let eager = move |number: u64| async move {
+            let mut tx = pool.begin().await.unwrap();
+            if !is_cached(number, hit_rate, look_up).await {
+                query(READ).bind(number as i64).fetch_one(&mut *tx).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        };
+        let contenders = vec![
+            Contender::new("staunch", |count| time(runtime, callers, count, lazy)),
+            Contender::new("`Pool::begin`", |count| time(runtime, callers, count, eager)),
+        ];
+        table.row(name, 2000, target, contenders);
+        if table.wants(name) && !look_up.is_zero() {
+            BORROWS.store(0, Relaxed);
+            time(runtime, callers, 1000, lazy);
+            let ours = BORROWS.swap(0, Relaxed).to_string();
+            time(runtime, callers, 1000, eager);
+            let name = format!("{name}: borrows in 1,000");
+            table.figure(&name, &ours, &BORROWS.load(Relaxed).to_string());
+        }
+    }
+}
