@@ -168,7 +168,7 @@ impl<V: Cacheable> Builder<V> {
         SettingError::unless((1..=255).contains(&name), "name.len()", name, "it must be 1 to 255")?;
         check_time("ttl", settings.ttl)?;
         check_time("timeout", settings.timeout)?;
-        check_time("second_invalidation", settings.second_invalidation.unwrap_or(YEAR))?;
+        check_time("invalidate_twice_after", settings.second_invalidation.unwrap_or(YEAR))?;
         let (jitter, stale, absent) =
             (settings.jitter, settings.serve_stale, settings.not_found_ttl);
         SettingError::unless((0.0..1.0).contains(&jitter), "jitter", jitter, "it must be in 0..1")?;

@@ -23,6 +23,7 @@ use crate::{
     filter::Filter,
     hot::{Heat, Tracker},
     local::Local,
+    seats::Seats,
     shared::{Key, SharedTier},
     stats::{Telemetry, Tier},
 };
@@ -42,7 +43,7 @@ pub(crate) struct Inner<V> {
     pub filter: Arc<dyn Filter>,
     pub backlog: Backlog,
     pub telemetry: Telemetry,
-    pub running_loads: Semaphore,
+    pub running_loads: Seats,
     pub admitted_loads: Semaphore,
     /// An entry tells the tracker of its reads this many at a time, to spare it the lock.
     reads_per_count: u32,
@@ -53,7 +54,7 @@ pub(crate) struct Inner<V> {
 
 impl<V: Cacheable> Cache<V> {
     /// Starts the settings of a cache whose entries live for at most `ttl`. On one Redis, caches of
-    /// the same name are the same cache.
+    /// the same name share entries as those of two processes do, so build each once and clone it.
     pub fn builder(name: impl AsRef<str>, ttl: Duration) -> Builder<V> {
         Builder::new(name.as_ref(), ttl)
     }
@@ -160,7 +161,7 @@ impl<V: Cacheable> Inner<V> {
             local: Local::new(settings.local_capacity, longest_life),
             backlog: Backlog::default(),
             telemetry: Telemetry::new(events),
-            running_loads: Semaphore::new(max_loads),
+            running_loads: Seats::new(max_loads),
             admitted_loads: Semaphore::new(max_loads + MAX_WAITING_LOADS),
             reads_per_count: (settings.hot_threshold / 64).clamp(1, 16).next_power_of_two(),
             runtime: Handle::current(),

@@ -22,7 +22,7 @@ impl<V: Cacheable> Cache<V> {
     /// Forgets a key everywhere. Call it after each change to the key's source is committed, its
     /// creation included. It ignores the current deadline.
     ///
-    /// Once it returns, with or without an error, this process never reads the old value again.
+    /// Once it returns, with or without an error, this cache and its clones never read the old value.
     /// After `Ok`, other processes stop within their `local_ttl`, and usually at once.
     ///
     /// # Errors

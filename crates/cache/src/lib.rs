@@ -33,6 +33,7 @@ mod postgres;
 mod read;
 #[cfg(feature = "redis")]
 mod redis;
+mod seats;
 mod shared;
 mod stats;
 mod warm;

@@ -72,7 +72,9 @@ impl<V: Cacheable> Inner<V> {
         SettingError::unless(longest <= MAX_KEY_BYTES, "key.len()", longest, fix)?;
         let started = Instant::now();
         let limit = Deadline::at(started + self.settings.timeout);
-        let error = match limit.run(self.resolve(keys, answers, due, started, load)).await {
+        let resolving =
+            self.running_loads.step_out_for(self.resolve(keys, answers, due, started, load));
+        let error = match limit.run(resolving).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => error,
             Err(stop) => Error::Stopped(stop),
@@ -273,10 +275,7 @@ impl<V: Cacheable> Inner<V> {
         }
         let _admitted = self.admitted_loads.try_acquire().map_err(|_| Stop::at_capacity(None))?;
         let keys = leads.iter().map(|lead| lead.ticket.key.clone()).collect();
-        let loading = async {
-            let _running = self.running_loads.acquire().await;
-            (Instant::now(), load(keys).await)
-        };
+        let loading = self.running_loads.run(async { (Instant::now(), load(keys).await) });
         let renewing = async {
             if let Some((Leases { tier, owner, keys }, asked_at)) = &leases {
                 let renew = || renew(&***tier, *owner, keys);

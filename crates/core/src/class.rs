@@ -82,6 +82,9 @@ pub struct Failure {
     pub given_up: bool,
     /// Whether it arose in this process, and so says nothing of the service's health.
     pub local: bool,
+    /// Whether the server only said that it is still working on an earlier attempt. Asking again
+    /// then uses neither an attempt nor the budget, for up to `max_retry_after` in all.
+    pub in_progress: bool,
 }
 
 impl Failure {
@@ -107,7 +110,7 @@ impl Failure {
 impl From<Class> for Failure {
     fn from(class: Class) -> Self {
         let may_have_taken_effect = class.may_have_taken_effect();
-        Self { class, may_have_taken_effect, given_up: false, local: false }
+        Self { class, may_have_taken_effect, given_up: false, local: false, in_progress: false }
     }
 }
 

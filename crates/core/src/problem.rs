@@ -8,7 +8,8 @@ use http::{HeaderName, HeaderValue, StatusCode, header};
 use crate::{Class, Classify, Error, KeyRefusal, Stop};
 
 /// Says what a refusal's status cannot: `unknown` if the handler may have had its effect before it,
-/// and `in-doubt` if that is recorded under the request's key, so that a retry cannot help.
+/// `in-doubt` if that is recorded under the request's key, so that a retry cannot help, and
+/// `in-progress` if the first request with its key is still running.
 pub const EFFECT: &str = "x-effect";
 
 /// An error response in `application/problem+json` (RFC 9457).
@@ -49,7 +50,7 @@ impl Problem {
     #[doc(hidden)]
     #[must_use]
     pub fn before_any_effect(self) -> Self {
-        Self { effect: self.effect.filter(|effect| *effect == "in-doubt"), ..self }
+        Self { effect: self.effect.filter(|effect| *effect != "unknown"), ..self }
     }
 
     fn explain(reason: Option<Stop>, failure: crate::Failure) -> Self {
@@ -73,15 +74,19 @@ impl Problem {
             None if failure.class == Class::Permanent => (S::INTERNAL_SERVER_ERROR, None),
             _ => (S::SERVICE_UNAVAILABLE, hint.or(soon)),
         };
-        let in_doubt = reason == Some(Stop::Idempotency(KeyRefusal::InDoubt));
+        let effect = match reason {
+            Some(Stop::Idempotency(KeyRefusal::InDoubt)) => "in-doubt",
+            Some(Stop::Idempotency(KeyRefusal::InProgress)) => "in-progress",
+            // The call that was refused may have followed another that was not.
+            _ => "unknown",
+        };
         Self {
             status,
             name: reason.map_or("call_failed", Stop::name),
             detail: reason
                 .map_or("a call that this needed failed".into(), |it| it.to_string().into()),
             retry_after,
-            // The call that was refused may have followed another that was not.
-            effect: Some(if in_doubt { "in-doubt" } else { "unknown" }),
+            effect: Some(effect),
         }
     }
 }
@@ -139,10 +144,15 @@ impl IntoResponse for Stop {
 impl<E: IntoResponse> IntoResponse for Error<E> {
     fn into_response(self) -> Response {
         match self {
-            Self::Failed { error, .. } => error.into_response(),
+            Self::Failed { error, .. } => after_other_effects(error),
             stopped => Problem::from(stopped).into_response(),
         }
     }
+}
+
+/// The response for a call's own error, which says nothing of what the handler did before it.
+pub fn after_other_effects(error: impl IntoResponse) -> Response {
+    ([(EFFECT, "unknown")], error).into_response()
 }
 
 /// Marks a response to say that the request had no effect: `(NothingHappened, response)`.

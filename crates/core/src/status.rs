@@ -17,13 +17,10 @@ impl From<Stop> for Status {
             Stop::Idempotency(KeyRefusal::Unreplayable) => Code::AlreadyExists,
             _ => Code::Unavailable,
         };
-        let mut status = Self::new(code, reason.to_string());
-        let metadata = status.metadata_mut();
-        // The call that was refused may have followed another that was not.
-        metadata.insert(EFFECT, MetadataValue::from_static("unknown"));
+        let mut status = after_other_effects(Self::new(code, reason.to_string()));
         if let Some(wait) = reason.retry_after() {
             let millis = wait.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX);
-            metadata.insert("grpc-retry-pushback-ms", millis.into());
+            status.metadata_mut().insert("grpc-retry-pushback-ms", millis.into());
         }
         status
     }
@@ -33,8 +30,14 @@ impl From<Stop> for Status {
 impl<E: Into<Status>> From<Error<E>> for Status {
     fn from(error: Error<E>) -> Self {
         match error {
-            Error::Failed { error, .. } => error.into(),
+            Error::Failed { error, .. } => after_other_effects(error.into()),
             Error::Stopped { reason, .. } => reason.into(),
         }
     }
+}
+
+/// The call that failed may have followed another that did not.
+fn after_other_effects(mut status: Status) -> Status {
+    status.metadata_mut().insert(EFFECT, MetadataValue::from_static("unknown"));
+    status
 }

@@ -1,7 +1,10 @@
 //! Errors as HTTP responses, so that `?` works in a handler.
 
 use axum_core::response::{IntoResponse, Response};
-use staunch_core::{Class, Failure, Stop, problem::Problem};
+use staunch_core::{
+    Class, Failure, Stop,
+    problem::{Problem, after_other_effects},
+};
 
 use crate::Error;
 
@@ -27,7 +30,7 @@ impl<E> From<Error<E>> for Problem {
 /// The work's own error makes its own response, and the rest is a `Problem`.
 impl<E: IntoResponse> IntoResponse for Error<E> {
     fn into_response(self) -> Response {
-        self.split().map(|(error, _)| error).into_response()
+        self.split().map(|(error, _)| after_other_effects(error)).into_response()
     }
 }
 

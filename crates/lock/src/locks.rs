@@ -104,7 +104,7 @@ impl Locks {
     /// Acquires the lock, runs `work` with its fence, and releases it.
     ///
     /// If the lease is lost, `work` is dropped at the await it has reached and the error is
-    /// [`Error::Lost`]. Work that finishes gives its result whatever becomes of the release.
+    /// [`Error::Lost`]. So it is if the release finds the lock gone, though the work has finished.
     pub async fn run<F: Future>(
         &self,
         name: &str,
@@ -118,8 +118,11 @@ impl Locks {
             () = until_lost(&guard) => return Err(Error::Lost),
             output = work(guard.fence()) => output,
         };
-        let _ = guard.release().await;
-        Ok(output)
+        match guard.release().await {
+            Err(Error::Lost) => Err(Error::Lost),
+            // A release that fails goes on in the background.
+            _ => Ok(output),
+        }
     }
 }
 

@@ -75,7 +75,9 @@ pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap) -> Option<Fai
         ..500 => (Class::Permanent, false),
         _ => (Class::Broken, true),
     };
-    Some(Failure::from(class).in_doubt(in_doubt || effect.is_some()))
+    let mut failure = Failure::from(class).in_doubt(in_doubt || effect.is_some());
+    failure.in_progress = effect.is_some_and(|effect| effect == "in-progress");
+    Some(failure)
 }
 
 /// [`Responses`], with what the layer knows of the request.

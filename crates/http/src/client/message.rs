@@ -28,6 +28,9 @@ pub trait HttpResponse {
     /// Its headers.
     fn headers(&self) -> &HeaderMap;
 
+    /// Its headers.
+    fn headers_mut(&mut self) -> &mut HeaderMap;
+
     /// The URL that it came from, if its client may follow redirects.
     fn final_url(&self) -> Option<&str> {
         None
@@ -73,5 +76,9 @@ impl<B> HttpResponse for http::Response<B> {
 
     fn headers(&self) -> &HeaderMap {
         self.headers()
+    }
+
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
     }
 }

@@ -7,6 +7,7 @@ mod reqwest;
 
 use std::{
     ops::Deref,
+    pin::Pin,
     task::{Context, Poll},
 };
 
@@ -16,7 +17,7 @@ pub use classify::{HttpError, Responses};
 pub(crate) use classify::{causes, is_tls_refusal};
 use http::HeaderValue;
 pub use message::{Copies, HttpRequest, HttpResponse};
-use staunch_core::{Deadline, Error, Keyed};
+use staunch_core::{Deadline, Error, Keyed, deadline::ambient::Inside, problem::EFFECT};
 use staunch_policy::Policy;
 use staunch_retry::layer::{CopiedBy, Lifting, Requests, Sent, send};
 use tower_layer::Layer;
@@ -91,11 +92,13 @@ impl<Q> ClientLayer<Q> {
         let key = request.headers_mut().get(IDEMPOTENCY_KEY);
         let mut keyed =
             key.is_some_and(|key| !matches!(key.as_bytes().trim_ascii(), b"" | b"\"\""));
+        let mut added_key = None;
         if self.adds_keys && !keyed && !idempotent_method {
             let key = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
             if let Ok(key) = HeaderValue::try_from(format!("\"{key}\"")) {
                 keyed = true;
-                request.headers_mut().insert(IDEMPOTENCY_KEY, key);
+                request.headers_mut().insert(IDEMPOTENCY_KEY, key.clone());
+                added_key = Some(key);
             }
         }
         let idempotent = idempotent_method || keyed;
@@ -103,11 +106,40 @@ impl<Q> ClientLayer<Q> {
         let exchange = Exchange { responses: self.responses, keyed, sent_to };
         let policy = Host(self.hosts.get(request.host()));
         let service = Timed { inner: service, on: self.sends_deadline };
-        send(policy, exchange, idempotent, service, request, self.requests.clone())
+        let sent = send(policy, exchange, idempotent, service, request, self.requests.clone());
+        ClientFuture { sent, inside: Inside::default(), added_key }
     }
 }
 
-type Sending<S, R, Q> = Sent<Host, Exchange, Timed<S>, R, Lifting, Q>;
+type Sending<S, R, Q> = ClientFuture<Sent<Host, Exchange, Timed<S>, R, Lifting, Q>>;
+
+pin_project_lite::pin_project! {
+    /// Adds to the last response what the caller needs in order to try again safely.
+    pub struct ClientFuture<F> {
+        #[pin]
+        sent: F,
+        inside: Inside,
+        added_key: Option<HeaderValue>,
+    }
+}
+
+impl<T: HttpResponse, E, F: Future<Output = Result<T, E>>> Future for ClientFuture<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        this.inside.watch(|| this.sent.poll(cx)).map_ok(|mut response| {
+            let headers = response.headers_mut();
+            if this.inside.in_doubt && !headers.contains_key(EFFECT) {
+                let _ = headers.try_insert(EFFECT, HeaderValue::from_static("unknown"));
+            }
+            if let Some(key) = this.added_key.take() {
+                let _ = headers.try_insert(IDEMPOTENCY_KEY, key);
+            }
+            response
+        })
+    }
+}
 
 pub struct Host(Policy);
 

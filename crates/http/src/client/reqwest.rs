@@ -50,6 +50,10 @@ impl HttpResponse for Response {
         self.headers()
     }
 
+    fn headers_mut(&mut self) -> &mut HeaderMap {
+        self.headers_mut()
+    }
+
     fn final_url(&self) -> Option<&str> {
         Some(self.url().as_str())
     }

@@ -146,7 +146,7 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let request = request.map(Body::new);
         let wanted = self.layer.0.required || request.headers().contains_key(IDEMPOTENCY_KEY);
-        if !wanted || request.method().is_safe() {
+        if !wanted || request.method().is_safe() || request.extensions().get::<Keyed>().is_some() {
             return Box::pin(self.inner.call(request).map_ok(|response| response.map(Body::new)));
         }
         let (settings, mut ready) =
@@ -161,6 +161,10 @@ where
     }
 }
 
+/// Marks a request whose key an outer layer has claimed, so that an inner one does not wait for it.
+#[derive(Clone, Copy)]
+struct Keyed;
+
 /// Why a handler's run gave nothing to store.
 enum Unstored<E> {
     NothingHappened(Response),
@@ -171,7 +175,8 @@ impl Settings {
     /// Finds the request's key, which takes reading its body.
     async fn identify(&self, request: Request<Body>) -> Result<(Key, Request<Body>), Problem> {
         let invalid = |name, why| Problem::new(StatusCode::BAD_REQUEST, name, why);
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        head.extensions.insert(Keyed);
         let mut keys = head.headers.get_all(IDEMPOTENCY_KEY).iter();
         let id = match (keys.next(), keys.next()) {
             (None, _) => {

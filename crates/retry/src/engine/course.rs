@@ -44,6 +44,8 @@ pub(super) struct History<T, E> {
     pub(super) delay: Option<Duration>,
     /// The end of the delay under way, where `None` is further off than the clock can tell.
     pub(super) pause: Option<(Option<Instant>, Alarm)>,
+    /// The attempts that only found an earlier one in progress, and the time waited after them.
+    pub(super) polls: (u32, Duration),
     /// Whether the budget paid for the attempt under way.
     pub(super) paid: bool,
 }

@@ -157,8 +157,8 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
     ) -> Box<History<T, E>> {
         let mut history = self.history.take().unwrap_or_else(|| {
             let plan = self.steps.engine().plan.read().clone();
-            let (schedule, last, delay, pause, paid) = Default::default();
-            Box::new(History { plan, schedule, last, failure, delay, pause, paid })
+            let (schedule, last, delay, pause, polls, paid) = Default::default();
+            Box::new(History { plan, schedule, last, failure, delay, pause, polls, paid })
         });
         history.last = match (history.last.take(), result) {
             (Some(Err(earlier)), Some(Err(later))) => Some(Err(W::latest(earlier, later))),
@@ -204,10 +204,16 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
 
         let (now, engine) = (Instant::now(), self.steps.engine());
         let time_left = self.end().map_or(Duration::MAX, |end| end - now);
+        let polling = failure.in_progress && history.polls.1 < retry.max_retry_after;
+        history.polls.0 += u32::from(polling);
+        let attempts = self.attempts.saturating_sub(history.polls.0).max(1);
         let schedule = history.schedule.get_or_insert_with(|| Schedule::new(retry));
         let delay =
-            schedule.next_delay(retry, self.attempts, failure.class, time_left).map_err(reason)?;
-        history.paid = retry.budget.is_some() && failure.class != Class::Conflict;
+            schedule.next_delay(retry, attempts, failure.class, time_left).map_err(reason)?;
+        if polling {
+            history.polls.1 += delay.max(Duration::from_secs(1));
+        }
+        history.paid = retry.budget.is_some() && !polling && failure.class != Class::Conflict;
         if history.paid && !engine.account.spend() {
             return Err(reason(Stop::BudgetExhausted));
         }

@@ -263,3 +263,27 @@ async fn bad_settings_and_keys_are_named_and_question_marks_work() -> anyhow::Re
     cache.get_or_load("", || async { anyhow::Ok(None) }).await?;
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn loaders_that_read_their_own_cache_do_not_fill_its_seats() {
+    let cache = Cache::<u64>::builder("nested", HOUR).max_loads(4).build().await.unwrap();
+    let seats = tokio::sync::Semaphore::new(4);
+    let query = async |value: u64| {
+        let _seat = seats.try_acquire().expect("at most 4 at once");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        io::Result::Ok(Some(value))
+    };
+    let parent = async |key: &str| cache.get_or_load(key, || query(100)).await.unwrap().unwrap();
+    let child = async |number: u64| {
+        let load = async || {
+            query(0).await?;
+            let (one, other) = tokio::join!(parent("one"), parent("other"));
+            query(one + other + number).await
+        };
+        cache.get_or_load(&number.to_string(), load).await.unwrap().unwrap()
+    };
+    // The parent's load is led by a caller that is itself queueing for a seat.
+    let (children, _) =
+        tokio::join!(biased; futures_util::future::join_all((0..20).map(child)), parent("one"));
+    assert_eq!(children, Vec::from_iter(200..220));
+}

@@ -47,6 +47,7 @@ async fn method_status_and_key_decide_what_is_sent_again_on_every_client() {
         (Method::POST, 500, vec![("idempotency-key", "")], 1),
         (Method::POST, 409, vec![KEY, HINT], 3),
         (Method::POST, 409, vec![KEY], 1),
+        (Method::POST, 409, vec![KEY, HINT, ("echo-x-effect", "in-progress")], 63),
         (Method::PUT, 409, vec![HINT], 1),
         (Method::POST, 503, vec![KEY, HINT, ("echo-idempotent-replayed", "true")], 1),
         (Method::POST, 500, vec![KEY, ("echo-x-effect", "in-doubt")], 1),
@@ -241,4 +242,35 @@ async fn a_refusal_that_follows_a_charge_does_not_invite_a_keyless_post_again() 
     let response = client(layer(quick())).post(url).send().await.unwrap();
     assert_eq!((response.status().as_u16(), charges.get()), (503, 1));
     assert_eq!(response.headers()["retry-after"], "5");
+}
+
+#[tokio::test]
+async fn a_forwarded_429_after_a_charge_does_not_invite_a_keyless_post_again() {
+    let charges = Counter::default();
+    let counted = charges.clone();
+    let handler = async move || {
+        counted.bump();
+        staunch::Error::failed(StatusCode::TOO_MANY_REQUESTS, Class::Permanent)
+    };
+    let url = serve(Router::new().route("/", any(handler))).await;
+    let response = client(layer(quick())).post(url).send().await.unwrap();
+    assert_eq!((response.status().as_u16(), charges.get()), (429, 1));
+}
+
+#[tokio::test]
+async fn the_last_response_shows_earlier_doubt_and_the_key_that_was_added() {
+    for (first, in_doubt) in
+        [(StatusCode::BAD_GATEWAY, true), (StatusCode::TOO_MANY_REQUESTS, false)]
+    {
+        let hits = Counter::default();
+        let handler = async move |headers: HeaderMap| {
+            let status = if hits.bump() == 1 { first } else { StatusCode::TOO_MANY_REQUESTS };
+            (status, [("seen", headers["idempotency-key"].clone())])
+        };
+        let url = serve(Router::new().route("/", any(handler))).await;
+        let response =
+            client(layer(quick()).add_idempotency_keys()).post(url).send().await.unwrap();
+        assert_eq!(response.headers().contains_key("x-effect"), in_doubt);
+        assert_eq!(response.headers()["idempotency-key"], response.headers()["seen"]);
+    }
 }

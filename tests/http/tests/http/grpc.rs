@@ -36,6 +36,9 @@ impl Health for Obedient {
             }
             ["hang"] => std::future::pending().await,
             ["limited"] => Err(Stop::rate_limited(ms(3)))?,
+            ["forwarded"] => {
+                Err(staunch::Error::failed(Status::aborted("inner"), Class::Conflict))?
+            }
             ["open"] => {
                 let policy = Policy::standard("inner");
                 policy.circuit().force_open();
@@ -93,6 +96,7 @@ async fn the_code_and_the_pushback_decide_what_is_retried() {
         (code(Code::InvalidArgument, ""), 1, 1),
         (code(Code::DataLoss, ""), 1, 1),
         ("limited".into(), 1, 3),
+        ("forwarded".into(), 1, 3),
     ] {
         let call = policy.classify(Statuses);
         call.call(|| ask(&channel, &what)).await.unwrap_err();

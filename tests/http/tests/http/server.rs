@@ -197,7 +197,7 @@ async fn a_handler_whose_client_left_finishes_and_the_retry_gets_its_response() 
     assert_eq!(refusal(pay(&url, "k").body("other")).await.0, 422);
 
     gate.add_permits(1);
-    let retrying = client(layer(quick().retry(quick_retry().max_attempts(60))));
+    let retrying = client(layer(quick()));
     let response = retrying.execute(pay(&url, "k").build().unwrap()).await.unwrap();
     assert_eq!((response.text().await.unwrap(), runs.get()), ("1".into(), 1));
 }
@@ -364,4 +364,13 @@ async fn the_question_mark_works_on_idempotency_errors_in_a_handler() {
         let (got, _, text) = send(plain().post(format!("{url}/{id}")).body(body)).await;
         assert!(got == status && !text.contains("secret"), "{got} {text}");
     }
+}
+
+#[tokio::test]
+async fn the_layer_twice_acts_once() {
+    let (layer, runs) = (keyed(), Counter::default());
+    let app = Router::new().route("/", post(counting).layer(layer.clone())).layer(layer);
+    let url = serve(app.layer(Extension(runs))).await;
+    assert_eq!(send(pay(&url, "k")).await, (200, false, "1".into()));
+    assert_eq!(send(pay(&url, "k")).await, (200, true, "1".into()));
 }

@@ -181,3 +181,12 @@ async fn a_lock_that_replicas_acknowledged_survives_a_failover() {
     assert!(matches!(other.await, Err(Error::Busy)));
     guard.release().await.unwrap();
 }
+
+#[tokio::test]
+async fn work_that_finishes_after_its_lock_has_gone_is_told_so() {
+    let server = testkit::RedisServer::start().await;
+    let locks =
+        staunch_lock::Locks::new(staunch_redis::Redis::connect(server.url()).await.unwrap());
+    let outcome = locks.run("store", Duration::ZERO, |_| server.execute(&["FLUSHALL"])).await;
+    assert!(matches!(outcome, Err(Error::Lost)), "{outcome:?}");
+}
