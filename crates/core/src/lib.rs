@@ -5,8 +5,8 @@
 //! - [`Deadline`] says how long the caller will wait.
 //! - [`events`] tells listeners, `tracing` and `metrics` what happened.
 //!
-//! Applications depend on the `staunch` crate, which re-exports these. The modules [`lease`],
-//! [`wait`], [`tally`] and [`stripe`] are shared workings of the other staunch crates.
+//! Applications depend on the `staunch` crate, which re-exports these. What is hidden from this
+//! documentation is shared workings of the other staunch crates, and can change at any time.
 
 mod class;
 mod classifier;
@@ -14,6 +14,7 @@ pub mod deadline;
 mod error;
 pub mod events;
 mod keyed;
+#[doc(hidden)]
 pub mod lease;
 mod lift;
 #[cfg(feature = "http")]
@@ -23,11 +24,14 @@ mod setting;
 #[cfg(feature = "tonic")]
 mod status;
 mod stop;
+#[doc(hidden)]
 pub mod stripe;
+#[doc(hidden)]
 pub mod tally;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod verdict;
+#[doc(hidden)]
 pub mod wait;
 
 pub use class::{Class, Classify, Failure, Kind};

@@ -3,7 +3,7 @@
 //!
 //! | On | Use |
 //! |---|---|
-//! | a reqwest or hyper client | [`ClientLayer`], or the classifier [`Responses`] in a closure |
+//! | a reqwest or hyper client | [`ClientLayer`], or the classifier [`Responses`](struct@Responses) in a closure |
 //! | an axum or hyper server | [`IdempotencyKeyLayer`], [`DeadlineLayer`], and [`Problem`] for errors |
 //! | tonic (feature `tonic`) | the module `grpc`, and [`DeadlineLayer`] |
 

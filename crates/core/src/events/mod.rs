@@ -35,6 +35,7 @@ pub fn listen(listener: impl Fn(&Event) + Send + Sync + 'static) {
 
 /// The listeners of one part.
 #[derive(Clone, Default)]
+#[doc(hidden)]
 pub struct Listeners(Option<Arc<Vec<Listener>>>);
 
 impl Listeners {
@@ -63,6 +64,7 @@ impl fmt::Debug for Listeners {
 
 /// Where one named part sends its events.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Emitter {
     name: Arc<str>,
     listeners: Listeners,

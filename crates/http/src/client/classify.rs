@@ -80,7 +80,7 @@ pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap) -> Option<Fai
     Some(failure)
 }
 
-/// [`Responses`], with what the layer knows of the request.
+/// [`Responses`](struct@Responses), with what the layer knows of the request.
 pub struct Exchange {
     pub(super) responses: Responses,
     pub(super) keyed: bool,
@@ -107,7 +107,7 @@ impl<T: HttpResponse, E: HttpError> Classifier<T, E> for Exchange {
     }
 }
 
-/// An error of an HTTP client, which [`Responses`] can class.
+/// An error of an HTTP client, which [`Responses`](struct@Responses) can class.
 pub trait HttpError {
     /// What the error means. `may_redirect` is whether the client may have followed a redirect.
     fn http_failure(&self, may_redirect: bool) -> Failure;
