@@ -177,6 +177,28 @@ macro_rules! suite {
         }
 
         #[tokio::test]
+        async fn a_spawned_run_can_use_savepoints_streams_and_the_real_connection() {
+            let (db, _server) = start(1).await;
+            let task = tokio::spawn(async move {
+                let (policy, runs) = (patient(), &Counter::default());
+                let work = db.run(&policy, |mut tx| async move {
+                    let run = runs.add();
+                    query(INSERT).bind(i64::from(run)).execute(tx.connection().await?).await?;
+                    let mut savepoint = tx.savepoint().await?;
+                    if run == 1 {
+                        savepoint.update_versioned("DELETE FROM items WHERE id = 0").await?;
+                    } else if run == 2 {
+                        return Err(savepoint.note(Fault::Conflict.into()).into());
+                    }
+                    savepoint.commit().await?;
+                    Ok::<_, BoxError>(query(IDS).fetch(&mut tx).count().await)
+                });
+                assert_eq!((work.await.unwrap(), ids(&db).await), (1, vec![3]));
+            });
+            task.await.unwrap();
+        }
+
+        #[tokio::test]
         async fn spawned_runs_retry_conflicts_whatever_their_error_type_and_nothing_else() {
             let (db, _server) = start(1).await;
             let task = tokio::spawn(async move {
