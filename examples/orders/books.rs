@@ -3,7 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use sqlx::{PgPool, Postgres, Sqlite, query, query_as, query_scalar, sqlite::SqlitePoolOptions};
-use staunch::{Policy, cache::Cache, sql::Database};
+use staunch::{
+    Policy,
+    cache::{self, Cache},
+    sql::Database,
+};
 
 use crate::shop::{Order, Status};
 
@@ -77,21 +81,20 @@ impl Books {
         Ok(books)
     }
 
-    /// The transaction is lazy, so a price that is in the cache borrows no connection.
-    pub async fn price(&self, product: i64) -> Result<Option<i64>, Failure> {
-        transaction!(self, |mut tx| async move {
-            let read = query_scalar(PRICE).bind(product);
-            Ok(self
-                .prices
-                .get_or_load(&product.to_string(), || read.fetch_optional(&mut tx))
-                .await?)
-        })
+    /// The cache is outside the policy, so it still answers while the database's breaker is open.
+    pub async fn price(&self, product: i64) -> Result<Option<i64>, cache::Error<Failure>> {
+        let load = async || {
+            transaction!(self, |mut tx| async move {
+                Ok(query_scalar(PRICE).bind(product).fetch_optional(&mut tx).await?)
+            })
+        };
+        self.prices.get_or_load(&product.to_string(), load).await
     }
 
     pub async fn enter(&self, order: &Order) -> Result<Entry, Failure> {
         let Order { id, account, product, cents, .. } = order;
         transaction!(self, |mut tx| async move {
-            // The cache comes first, so that no connection is held while it waits.
+            // The transaction is lazy: it holds no connection while it waits for the cache.
             let read = query_scalar(PRICE).bind(product);
             let load = || read.fetch_optional(&mut tx);
             if self.prices.get_or_load(&product.to_string(), load).await? == Some(*cents) {
