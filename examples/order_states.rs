@@ -2,11 +2,13 @@
 //!
 //! `cargo run --example order_states` keeps the states in memory, or in the Redis at `REDIS_URL`.
 
+mod shared;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
-use staunch::idempotency::{MemoryStore, Move, RedisStore, StateMachine};
+use staunch::idempotency::{MemoryStore, Move, StateMachine};
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -15,9 +17,9 @@ async fn main() -> Result<()> {
         .allow("paid", ["shipped", "refunded"])
         .allow("shipped", ["delivered"])
         .ttl(Duration::from_secs(3600));
-    let orders = match std::env::var("REDIS_URL") {
-        Ok(url) => orders.build(RedisStore::connect(url).await?)?,
-        Err(_) => orders.build(MemoryStore::new())?,
+    let orders = match shared::redis_store().await? {
+        Some(store) => orders.build(store)?,
+        None => orders.build(MemoryStore::new())?,
     };
 
     for _ in 0..4 {

@@ -8,15 +8,24 @@ use staunch::{
 };
 
 /// The Redis at `REDIS_URL` if that is set, and otherwise memory.
+#[allow(dead_code, reason = "each example uses only a part of this module")]
 pub async fn store() -> anyhow::Result<Arc<dyn Store>> {
-    let Ok(url) = std::env::var("REDIS_URL") else { return Ok(Arc::new(MemoryStore::new())) };
+    Ok(match redis_store().await? {
+        Some(store) => Arc::new(store),
+        None => Arc::new(MemoryStore::new()),
+    })
+}
+
+/// The Redis at `REDIS_URL`, if that is set.
+pub async fn redis_store() -> anyhow::Result<Option<RedisStore>> {
+    let Ok(url) = std::env::var("REDIS_URL") else { return Ok(None) };
     let redis = Redis::connect(&url).await?;
     println!("Keeping the records in Redis.");
     match RedisStore::new(redis.clone()).await {
         Err(why @ RedisConnectError::Forgetful { .. }) => {
             println!("It is not durable, which will do for a demo but not for money:\n  {why}");
-            Ok(Arc::new(RedisStore::allow_forgetful(redis)))
+            Ok(Some(RedisStore::allow_forgetful(redis)))
         }
-        store => Ok(Arc::new(store?)),
+        store => Ok(Some(store?)),
     }
 }
