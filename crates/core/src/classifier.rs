@@ -18,6 +18,13 @@ pub trait Classifier<T, E> {
     /// such as "not found", goes to the caller as a permanent error.
     fn classify(&self, result: &Result<T, E>) -> Option<Failure>;
 
+    /// False for a success that never called the service, and so shows nothing of its health.
+    #[doc(hidden)]
+    #[inline]
+    fn reached_service(&self, _value: &T) -> bool {
+        true
+    }
+
     /// The name of the failure in events.
     fn kind(&self, _result: &Result<T, E>) -> Option<Kind> {
         None

@@ -56,8 +56,14 @@ impl<I: Value> Shared<I> {
                 Err(_) => Renewal::Failed,
             }
         };
-        let mut driver =
-            Driver { shared: self, id: &id, lease: tenure.lease, entries: 0, logged: progress };
+        let mut driver = Driver {
+            shared: self,
+            id: &id,
+            lease: tenure.lease,
+            entries: 0,
+            logged: progress,
+            unique_id: String::new(),
+        };
         let outcome = tokio::select! {
             // A process that wakes from a pause must learn that its lease is gone before it acts.
             biased;
@@ -78,6 +84,8 @@ struct Driver<'a, I> {
     entries: u32,
     /// The progress that the store has. Parking leaves it as it is, even if it cannot be read.
     logged: String,
+    /// What the steps' keys are made from. Participants remember keys for longer than the window.
+    unique_id: String,
 }
 
 impl<I: Value> Driver<'_, I> {
@@ -89,6 +97,7 @@ impl<I: Value> Driver<'_, I> {
                 return self.park(read.err().unwrap_or(ParkReason::Unreadable), None).await;
             }
         };
+        self.unique_id = format!("{}/{}", self.id, progress.run);
         let (deadline, mut interrupted) = match origin {
             Origin::Caller(deadline) => (deadline, false),
             Origin::TakenOver => (Deadline::never(), true),
@@ -134,8 +143,11 @@ impl<I: Value> Driver<'_, I> {
 
     fn call(&self, index: usize, input: &Arc<I>, direction: fn(StepKey) -> StepKey) -> Call<I> {
         let definition = &self.shared.definition;
-        let key =
-            direction(StepKey::new(definition.name(), self.id, &definition.steps[index].name));
+        let key = direction(StepKey::new(
+            definition.name(),
+            &self.unique_id,
+            &definition.steps[index].name,
+        ));
         Call { id: self.id.into(), key, input: input.clone() }
     }
 

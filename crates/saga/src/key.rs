@@ -20,7 +20,8 @@ pub struct StepKey {
 pub struct InvalidStepKey;
 
 impl StepKey {
-    /// The key of the action of `step`, in the saga with this name and ID.
+    /// A key for an action, as for testing a participant. A running saga makes its own from its ID
+    /// and a random part, so read those from [`Context::key`](crate::Context::key).
     pub fn new(saga: &str, id: &str, step: &str) -> Self {
         let mut hash = Sha256::new();
         for part in [saga, id, step] {

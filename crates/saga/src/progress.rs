@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParkReason, Status};
+use crate::{ParkReason, Status, store::Owner};
 
 const FORMAT: u32 = 1;
 
@@ -18,6 +18,8 @@ pub(crate) struct Progress {
     steps: Vec<String>,
     /// Of the input, in hex.
     pub fingerprint: String,
+    /// Random. It tells this saga from one that had its ID before, or raced it for the ID.
+    pub run: String,
     /// In hex.
     pub outputs: Vec<String>,
     undo: Option<Undo>,
@@ -38,7 +40,8 @@ pub(crate) enum Next {
 
 impl Progress {
     pub fn new(version: u32, steps: Vec<String>, fingerprint: String) -> Self {
-        Self { format: FORMAT, version, steps, fingerprint, outputs: Vec::new(), undo: None }
+        let run = Owner::random().to_string();
+        Self { format: FORMAT, version, steps, fingerprint, run, outputs: Vec::new(), undo: None }
     }
 
     pub fn read(text: &str) -> Result<Self, ParkReason> {

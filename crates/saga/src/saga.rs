@@ -2,7 +2,11 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use staunch_core::{BoxError, Deadline, events::What, wait::Pauses};
+use staunch_core::{
+    BoxError, Deadline,
+    events::What,
+    wait::{Pauses, persist},
+};
 use staunch_idempotency::Fingerprint;
 use tokio::{sync::Semaphore, task::JoinHandle};
 
@@ -64,8 +68,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
         let shared = self.shared.clone();
         let started = tokio::spawn(async move {
             let tenure = Tenure::new(shared.definition.lease);
-            let create = shared.store.create(shared.definition.name(), &record, tenure.lease);
-            if !shared.ask("create", create).await? {
+            if !shared.create(&record, tenure).await? {
                 return Ok(None);
             }
             shared.drive(record, tenure, Origin::Caller(deadline)).await.map(Some)
@@ -141,6 +144,22 @@ impl<I> Shared<I> {
             self.definition.events.emit(What::StoreFailed { operation });
             Error::Store(error)
         })
+    }
+
+    /// Logs the start, and says whether the ID was free. After a lost reply it looks whether the
+    /// record in the way is this one: left to a worker, its first step would be in doubt.
+    async fn create(&self, record: &Record, tenure: Tenure) -> Result<bool, Error> {
+        let create =
+            || self.ask("create", self.store.create(self.definition.name(), record, tenure.lease));
+        let error = match create().await {
+            Ok(created) => return Ok(created),
+            Err(error) => error,
+        };
+        let again = || async {
+            let is_ours = |found: Record| found.progress == record.progress;
+            Ok::<_, Error>(create().await? || self.read(&record.id).await?.is_some_and(is_ours))
+        };
+        persist(self.definition.lease / 10, again).await.map_err(|last| last.unwrap_or(error))
     }
 
     async fn read(&self, id: &str) -> Result<Option<Record>, Error> {

@@ -115,7 +115,7 @@ async fn commit<DB: Backend>(
         _ if database.mode.read_only => Some(false),
         Some(receipt) => {
             let ask = || DB::committed(database.pool(), receipt);
-            persist(database.commit_timeout, ask).await.ok().flatten()
+            persist(database.commit_timeout.saturating_mul(3), ask).await.ok().flatten()
         }
         // With no ID it wrote no row here, but it may have sent a NOTIFY or written a foreign table.
         None => None,

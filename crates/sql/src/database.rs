@@ -53,7 +53,8 @@ impl<DB: Backend> Database<DB> {
             replica: None,
             mode: Mode::default(),
             timeout: None,
-            commit_timeout: Duration::from_secs(10),
+            // Short enough to learn the outcome within a standard policy's attempt.
+            commit_timeout: Duration::from_secs(5),
             events: Emitter::new("sql"),
         }
     }
@@ -78,8 +79,8 @@ impl<DB: Backend> Database<DB> {
         self
     }
 
-    /// How long to wait for the reply to COMMIT, and then how long to keep asking the server what
-    /// became of it. The default is 10 s, and the least is 1 ms.
+    /// How long to wait for the reply to COMMIT, before asking the server what became of it, for
+    /// up to three times as long. The default is 5 s, and the least is 1 ms.
     #[must_use]
     pub fn commit_timeout(self, timeout: Duration) -> Self {
         Self { commit_timeout: timeout.max(Duration::from_millis(1)), ..self }

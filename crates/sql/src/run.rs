@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use staunch_core::{Class, Classifier, Error, Failure};
+use staunch_core::{Class, Classifier, Error, Failure, Stop, deadline::ambient::Inside};
 use staunch_policy::Policy;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -44,19 +44,30 @@ impl<DB: Backend> Database<DB> {
         let mut attempts = policy.classify(AsFound).attempts();
         async move {
             let mut in_doubt = false;
-            let outcome = loop {
-                match attempts.run(self.attempt(&mut work, &mut in_doubt)).await {
-                    ControlFlow::Break(outcome) => break outcome,
-                    ControlFlow::Continue(rest) => attempts = rest,
+            let attempting = async {
+                loop {
+                    match attempts.run(self.attempt(&mut work, &mut in_doubt)).await {
+                        ControlFlow::Break(outcome) => break outcome,
+                        ControlFlow::Continue(rest) => attempts = rest,
+                    }
                 }
             };
+            let (outcome, inside) = Inside::contain(attempting).await;
+            // The policy doubts any attempt that it cut off, but only COMMIT has an effect.
+            Inside { in_doubt: in_doubt && outcome.is_err(), ..inside }.report();
             match outcome {
-                Ok((value, hooks)) => {
+                Ok(Committed { value, hooks, .. }) => {
                     hooks.finished().await;
                     Ok(value)
                 }
+                // The policy's reason, "not marked idempotent", would point to a wrong remedy.
+                Err(Error::Stopped {
+                    reason: Stop::NotIdempotent,
+                    last: Some((error, _)),
+                    failure,
+                    ..
+                }) if in_doubt => Err(Error::failed(error, failure)),
                 Err(mut error) => {
-                    // The policy doubts any attempt that it cut off, but only COMMIT has an effect.
                     if let Error::Stopped { failure, .. } = &mut error {
                         failure.may_have_taken_effect = in_doubt;
                     }
@@ -70,14 +81,17 @@ impl<DB: Backend> Database<DB> {
         &self,
         work: &mut impl FnMut(Lent<DB>) -> Fut,
         in_doubt: &mut bool,
-    ) -> Result<(T, Hooks), (E, Failure)> {
+    ) -> Result<Committed<T>, (E, Failure)> {
         let home = Arc::new(Mutex::new(self.begin()));
         let result = work(Lent(home.clone().lock_owned().await)).await;
         let permanent = Failure::from(Class::Permanent);
         let (value, mut tx) = match (result, home.try_lock()) {
             (Ok(value), Ok(tx)) => (value, tx),
             (Err(error), tx) => {
-                return Err((error, tx.ok().and_then(|tx| tx.cause).unwrap_or(permanent)));
+                let seen = |tx: tokio::sync::MutexGuard<'_, Transaction<DB>>| {
+                    tx.cause.or((!tx.has_begun()).then(|| permanent.local()))
+                };
+                return Err((error, tx.ok().and_then(seen).unwrap_or(permanent)));
             }
             (Ok(_), Err(_)) => {
                 let kept = "the transaction was still in use when its closure returned";
@@ -88,6 +102,7 @@ impl<DB: Backend> Database<DB> {
         if !tx.aborted {
             tx.cause = None;
         }
+        let begun = tx.has_begun();
         let sent = tx.send_commit().await;
         let sent = sent.map_err(|error| (error.into(), tx.cause.unwrap_or(permanent)))?;
         *in_doubt = true;
@@ -96,17 +111,27 @@ impl<DB: Backend> Database<DB> {
             let failure = failure(&error);
             (error.into(), failure)
         })?;
-        Ok((value, hooks))
+        Ok(Committed { value, hooks, begun })
     }
 }
 
-/// Reads the failure that an attempt put beside its error.
+struct Committed<T> {
+    value: T,
+    hooks: Hooks,
+    begun: bool,
+}
+
+/// Reads what an attempt put beside its value or its error.
 #[derive(Clone, Copy)]
 struct AsFound;
 
-impl<T, E> Classifier<T, (E, Failure)> for AsFound {
-    fn classify(&self, result: &Result<T, (E, Failure)>) -> Option<Failure> {
+impl<T, E> Classifier<Committed<T>, (E, Failure)> for AsFound {
+    fn classify(&self, result: &Result<Committed<T>, (E, Failure)>) -> Option<Failure> {
         result.as_ref().err().map(|(_, failure)| *failure)
+    }
+
+    fn reached_service(&self, committed: &Committed<T>) -> bool {
+        committed.begun
     }
 }
 

@@ -28,6 +28,8 @@ pub struct Transaction<DB: Backend> {
     pub(crate) aborted: bool,
     /// The failure since the last statement that succeeded, which tells the runner what to do.
     pub(crate) cause: Option<Failure>,
+    /// Whether the real connection has been lent since the last statement.
+    lent: bool,
     pub(crate) savepoints: u64,
     /// The savepoint to roll back to before anything else is sent.
     pub(crate) rewind: Option<u64>,
@@ -50,6 +52,7 @@ impl<DB: Backend> Transaction<DB> {
             borrowed: None,
             aborted: false,
             cause: None,
+            lent: false,
             savepoints: 0,
             rewind: None,
             hooks: Vec::new(),
@@ -75,6 +78,7 @@ impl<DB: Backend> Transaction<DB> {
         let deadline = self.deadline.clone();
         let ready = deadline.run(self.ready()).await.map(|ready| ready.map(drop));
         self.answered(ready)?;
+        self.lent = true;
         self.borrowed.as_mut().map(Borrowed::get).ok_or_else(|| Fault::Aborted.into())
     }
 
@@ -143,6 +147,9 @@ impl<DB: Backend> Transaction<DB> {
         }
         match &mut self.borrowed {
             Some(borrowed) => {
+                if std::mem::take(&mut self.lent) && !DB::is_still_open(borrowed.get()).await {
+                    return Err(Fault::Aborted.into());
+                }
                 if let Some(limit) = borrowed.new_limit() {
                     borrowed.send(limit).await?;
                 }

@@ -46,6 +46,8 @@ pub(super) type Landing<T, E> = Result<T, Box<Mishap<T, E>>>;
 pub(super) enum Mishap<T, E> {
     /// An error, or an `Ok` that is a failure, with what the classifier made of it.
     Returned(Result<T, E>, Option<Failure>),
+    /// It succeeded without calling the service.
+    Unused(T),
     /// It was running when a time limit or a cancellation ended it.
     CutOff(Stop),
     /// It never started.
@@ -128,7 +130,8 @@ impl<F, K> Flight<F, K> {
             // The work goes first, so that a result which is ready is never thrown away.
             Poll::Ready(result) => {
                 Poll::Ready(match (course.classifier.classify(&result), result) {
-                    (None, Ok(value)) => Ok(value),
+                    (None, Ok(value)) if course.classifier.reached_service(&value) => Ok(value),
+                    (None, Ok(value)) => Err(Box::new(Mishap::Unused(value))),
                     (failure, result) => Err(Box::new(Mishap::Returned(result, failure))),
                 })
             }

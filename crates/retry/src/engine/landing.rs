@@ -103,6 +103,10 @@ impl<P: Deref<Target: Steps>, C: Classifier<T, E>, T, E> Course<P, C, T, E> {
                 let failure = Failure::from(Class::Permanent).in_doubt(self.succeed(flight, rival));
                 return Some(Error::lift(result, Some(failure)).map_err(Box::new));
             }
+            Mishap::Unused(value) => {
+                flight.finish(&*self.steps, Verdict::Unsent);
+                return Some(Ok(value));
+            }
             Mishap::Returned(result, Some(failure)) => (Some(result), None, failure),
             Mishap::Unready(error) => (Some(Err(error)), None, Class::Permanent.into()),
             Mishap::CutOff(stop) | Mishap::Refused(stop) => (None, Some(stop), stop.failure()),

@@ -51,6 +51,11 @@ pub trait Dialect: sqlx::Database {
         async { Ok(None) }.boxed()
     }
 
+    /// Whether the transaction has outlived statements that it did not see.
+    fn is_still_open(_: &mut Self::Connection) -> BoxFuture<'_, bool> {
+        async { true }.boxed()
+    }
+
     /// Fails if COMMIT would only roll back. Gives a receipt if there is one to give.
     fn before_commit(_: &mut Self::Connection) -> BoxFuture<'_, sqlx::Result<Option<Receipt>>> {
         async { Ok(None) }.boxed()

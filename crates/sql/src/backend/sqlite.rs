@@ -1,3 +1,4 @@
+use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Executor, Sqlite, SqliteConnection, sqlite::SqliteQueryResult};
 
 use super::{Dialect, Mode};
@@ -17,5 +18,11 @@ impl Dialect for Sqlite {
     /// while it has read nothing.
     fn begin(mode: Mode) -> String {
         if mode.read_only { "PRAGMA query_only = ON; BEGIN" } else { "BEGIN IMMEDIATE" }.into()
+    }
+
+    /// Some errors roll the whole transaction back, and each later statement would then commit by
+    /// itself. BEGIN is refused inside a transaction, and otherwise leaves one to roll back.
+    fn is_still_open(connection: &mut SqliteConnection) -> BoxFuture<'_, bool> {
+        connection.execute("BEGIN").map(|begun| begun.is_err()).boxed()
     }
 }

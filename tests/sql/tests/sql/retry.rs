@@ -194,3 +194,43 @@ async fn the_classifier_reads_real_errors_and_leaves_a_lone_statement_in_doubt()
     assert_eq!(lone.unwrap_err().reason(), Some(Stop::NotIdempotent));
     assert_eq!(rig.ids().await, [0]);
 }
+
+#[tokio::test]
+async fn a_run_with_no_statement_is_no_sign_that_the_server_is_back() {
+    use staunch_breaker::{Breaker, State};
+    let rig = Rig::start(1).await;
+    let breaker = Breaker::new().consecutive_failures(1).min_span(ms(0)).open_for(ms(1));
+    let policy = Policy::builder("db").breaker(breaker).build().unwrap();
+    policy.circuit().permit().unwrap().failure(&Class::Transient);
+    wait_until("half-open", || async { policy.circuit().state() == State::HalfOpen }).await;
+
+    rig.db.run(&policy, |_| async { Ok::<_, sqlx::Error>(()) }).await.unwrap();
+    rig.db.run(&policy, |_| async { Err::<(), _>(sqlx::Error::RowNotFound) }).await.unwrap_err();
+    assert_eq!(policy.circuit().state(), State::HalfOpen);
+    insert(&rig, &policy, &Counter::default(), &Default::default()).await.unwrap();
+    assert_eq!(policy.circuit().state(), State::Closed);
+}
+
+#[tokio::test]
+async fn a_run_that_timed_out_before_commit_leaves_no_doubt_in_the_call_around_it() {
+    let rig = Rig::start(1).await;
+    let (inner, outer) = (Policy::builder("db").timeout(ms(20)).build().unwrap(), patient());
+    let hung = || rig.db.run(&inner, |_| std::future::pending::<sqlx::Result<()>>());
+    let error = outer.classify_err(|_: &Error<sqlx::Error>| Class::Permanent).call(hung).await;
+    assert!(!error.unwrap_err().may_have_taken_effect());
+}
+
+#[tokio::test]
+async fn nothing_is_written_after_sqlite_ends_the_transaction_unseen() {
+    let options = sqlx::sqlite::SqlitePoolOptions::new().max_connections(1);
+    let pool = options.connect("sqlite::memory:").await.unwrap();
+    raw_sql(TABLE).execute(&pool).await.unwrap();
+    let mut tx = staunch_sql::Database::new(pool.clone()).begin();
+    query(INSERT).bind(1).execute(&mut tx).await.unwrap();
+    let clash = query("INSERT OR ROLLBACK INTO items (id) VALUES (1)");
+    clash.execute(tx.connection().await.unwrap()).await.unwrap_err();
+    let error = query(INSERT).bind(2).execute(&mut tx).await.unwrap_err();
+    assert_eq!(Fault::of(&error), Some(Fault::Aborted));
+    tx.commit().await.unwrap_err();
+    assert_eq!(query_scalar::<_, i64>(IDS).fetch_all(&pool).await.unwrap(), [0; 0]);
+}

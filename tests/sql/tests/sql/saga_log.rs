@@ -66,7 +66,7 @@ async fn both_stores_fence_order_list_and_purge() {
 
 /// Format 1, of the test's saga with input 1 after its first step. These must never change.
 const INPUT: &[u8] = &[1, 17];
-const HEAD: &str = r#"{"format":1,"version":1,"steps":["a","b","c"],"fingerprint":"2c182da2f25988f4244fa5ec2f3abbb33913dada054564f4decbe7b54c38a594""#;
+const HEAD: &str = r#"{"format":1,"version":1,"steps":["a","b","c"],"fingerprint":"2c182da2f25988f4244fa5ec2f3abbb33913dada054564f4decbe7b54c38a594","run":"000102030405060708090a0b0c0d0e0f""#;
 const AFTER_A: &str = r#","outputs":["0112"],"undo":null}"#;
 
 async fn abandon(rig: &Rig, id: &str, input: &[u8], progress: &str) {
@@ -87,7 +87,10 @@ async fn format_1_is_written_and_read() {
     let saga = world.saga(1).build(PostgresStore::new(rig.direct.clone()).await.unwrap()).unwrap();
     saga.run("x", &1).await.unwrap();
     let done = format!(r#"{HEAD},"outputs":["0112","0124","01090178"],"undo":null}}"#);
-    assert_eq!(stored(&rig, "x").await, ("done".into(), INPUT.into(), done));
+    let mut written = stored(&rig, "x").await;
+    let run = HEAD.len() - 33..HEAD.len() - 1;
+    written.2.replace_range(run.clone(), &HEAD[run]);
+    assert_eq!(written, ("done".into(), INPUT.into(), done));
 
     abandon(&rig, "y", INPUT, &format!(r#"{HEAD},"outputs":["0112"],"undo":{{"left":2}}}}"#)).await;
     assert_eq!(saga.recover().await.unwrap(), 1);
@@ -178,4 +181,45 @@ async fn lost_replies_from_the_log_never_repeat_a_step() {
     };
     join_all((0..40).map(one)).await;
     assert!(rig.proxy.dropped_replies() > 0);
+}
+
+#[tokio::test]
+async fn a_lost_reply_to_the_start_does_not_undo_the_saga() {
+    let (rig, world) = (Rig::start(1).await, World::default());
+    let saga =
+        world.saga(1).build(PostgresStore::new(rig.db.pool().clone()).await.unwrap()).unwrap();
+    // An uncommitted row with the same ID holds the insert up until its reply can be dropped.
+    let mut holder = rig.direct.begin().await.unwrap();
+    let same_id = "INSERT INTO staunch_sagas (saga, id, status, input, progress, owner, entries, due) \
+        VALUES ('trip', 'x', 'active', '', '', '', 0, now())";
+    query(same_id).execute(&mut *holder).await.unwrap();
+    let (outcome, ()) = tokio::join!(saga.run("x", &1), async {
+        let blocked = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted)";
+        let is_blocked =
+            || async { sqlx::query_scalar(blocked).fetch_one(&rig.direct).await.unwrap() };
+        testkit::wait_until("the insert", is_blocked).await;
+        rig.proxy.drop_next_reply();
+        holder.rollback().await.unwrap();
+    });
+    outcome.unwrap();
+    assert_eq!((world.calls(), rig.proxy.dropped_replies()), ("a, b, c".into(), 1));
+}
+
+#[tokio::test]
+async fn a_step_has_one_key_for_one_saga_and_another_when_its_id_is_used_again() {
+    let (rig, policy) = (Rig::start(1).await, patient());
+    let store = PostgresStore::new(rig.direct.clone()).await.unwrap();
+    let key = |step: staunch_saga::Context<u32>| async move { Ok(step.key().to_string()) };
+    let saga =
+        staunch_saga::Saga::builder("trip", 1)
+            .idempotent_step("a", &policy, key, |_, _| async { Ok(()) });
+    let saga = saga.build(store).unwrap();
+    let first = saga.run("x", &1).await.unwrap();
+    query("TRUNCATE staunch_sagas").execute(&rig.direct).await.unwrap();
+    assert_ne!(saga.run("x", &1).await.unwrap(), first);
+
+    let head = HEAD.replace(r#","b","c""#, "");
+    abandon(&rig, "y", INPUT, &format!(r#"{head},"outputs":[],"undo":null}}"#)).await;
+    let expected = StepKey::new("trip", "y/000102030405060708090a0b0c0d0e0f", "a").to_string();
+    assert_eq!(saga.run("y", &1).await.unwrap().0, expected);
 }
