@@ -50,6 +50,7 @@ struct Settings {
     required: bool,
     waits: bool,
     all_or_nothing: bool,
+    reruns: bool,
     max_request_size: usize,
     max_response_size: usize,
 }
@@ -69,6 +70,7 @@ impl IdempotencyKeyLayer {
             required: false,
             waits: false,
             all_or_nothing: false,
+            reruns: false,
             max_request_size: 2 * MIB,
             max_response_size: 2 * MIB,
         }))
@@ -88,6 +90,12 @@ impl IdempotencyKeyLayer {
     /// `Retry-After` means that nothing happened. Such a response frees the key.
     pub fn all_or_nothing(self) -> Self {
         self.set(|settings| settings.all_or_nothing = true)
+    }
+
+    /// Says that running a handler again does no harm, as when it passes
+    /// [`Claim::downstream_key`] to whatever has the effect. A request in doubt then runs again.
+    pub fn safe_to_rerun(self) -> Self {
+        self.set(|settings| settings.reruns = true)
     }
 
     /// The largest body of a request with a key. A larger one gets 413. The default is 2 MiB.
@@ -241,6 +249,7 @@ impl Settings {
         };
         let call = self.idempotency.call().codec(Answers);
         let call = if self.waits { call } else { call.no_wait() };
+        let call = if self.reruns { call.safe_to_rerun() } else { call };
         let problem = match call.run_detached(key, work).await {
             Ok(outcome) => return Ok(outcome.value.into_response()),
             Err(Error::Failed { error: Unstored::NothingHappened(response), .. }) => {

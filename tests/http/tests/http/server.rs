@@ -354,7 +354,7 @@ async fn the_question_mark_works_on_idempotency_errors_in_a_handler() {
     let records = Idempotency::new("test", MemoryStore::new());
     let handler = async move |uri: http::Uri, body: String| {
         let key = Key::once_per_id(&uri.path()[1..], &body)?;
-        let work = || async { if body == "fail" { Err("secret") } else { Ok(()) } };
+        let work = || async { if body == "fail" { Err("secret") } else { Ok("done".to_owned()) } };
         Ok::<_, Problem>(records.run(&key, work).await?.value)
     };
     let url = serve(Router::new().fallback(handler)).await;
@@ -373,4 +373,15 @@ async fn the_layer_twice_acts_once() {
     let url = serve(app.layer(Extension(runs))).await;
     assert_eq!(send(pay(&url, "k")).await, (200, false, "1".into()));
     assert_eq!(send(pay(&url, "k")).await, (200, true, "1".into()));
+}
+
+#[tokio::test]
+async fn a_handler_that_is_safe_to_rerun_runs_again_after_a_panic() {
+    let handler = async |runs: Runs| assert!(runs.bump() > 1, "on purpose");
+    let (url, runs) = behind(keyed().safe_to_rerun().wait(), handler).await;
+    pay(&url, "k").send().await.unwrap_err();
+    assert_eq!(
+        (send(pay(&url, "k")).await.1, send(pay(&url, "k")).await.1, runs.get()),
+        (false, true, 2)
+    );
 }
