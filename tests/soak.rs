@@ -35,7 +35,8 @@ const CENTS: i64 = 2499;
 
 /// What is sampled, and the factor and margin by which its median may grow.
 const GAUGES: [(&str, f64, f64); 4] = [
-    ("resident KiB", 1.05, 1024.0),
+    // Without the program's own pages, which the kernel may evict and so hide a leak.
+    ("resident data, KiB", 1.05, 1024.0),
     ("tokio tasks", 1.25, 10.0),
     ("open sockets", 1.25, 10.0),
     ("Redis keys", 1.25, 10.0),
@@ -45,12 +46,9 @@ const GAUGES: [(&str, f64, f64); 4] = [
 fn settings() -> String {
     let mut settings: toml::Table =
         include_str!("../examples/orders/settings.toml").parse().unwrap();
-    for (name, seconds) in [
-        ("window_secs", WINDOW.as_secs() as i64),
-        ("lease_secs", 2),
-        ("free_keys_every_secs", 1),
-        ("price_ttl_secs", 5),
-    ] {
+    for (name, seconds) in
+        [("window_secs", WINDOW.as_secs() as i64), ("lease_secs", 2), ("price_ttl_secs", 5)]
+    {
         settings[name] = seconds.into();
     }
     settings.to_string()
@@ -109,7 +107,6 @@ struct Customers {
     requests: AtomicU64,
     hang_ups: AtomicU64,
     replays: AtomicU64,
-    in_doubt: AtomicU64,
 }
 
 impl Customers {
@@ -126,8 +123,6 @@ impl Customers {
         let (status, headers) = (response.status(), response.headers());
         let replayed = headers.contains_key("idempotent-replayed");
         self.replays.fetch_add(replayed.into(), Relaxed);
-        let in_doubt = headers.get("x-effect").is_some_and(|effect| effect == "in-doubt");
-        self.in_doubt.fetch_add(in_doubt.into(), Relaxed);
         if status.is_success() {
             return response.json().await.ok();
         }
@@ -191,7 +186,7 @@ async fn sample(pid: u32, customers: &Customers, redis: &RedisServer) -> [u64; 4
     let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
     let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
     [
-        number_after(fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), "VmRSS:"),
+        number_after(fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), "RssAnon:"),
         number_after(customers.scrape().await, "tokio_tasks "),
         sockets as u64,
         redis.query(&["DBSIZE"]).await,
@@ -279,7 +274,6 @@ async fn the_order_service_charges_once_and_levels_off() {
         requests: 0.into(),
         hang_ups: 0.into(),
         replays: 0.into(),
-        in_doubt: 0.into(),
     });
 
     let (mut visits, mut samples, end) = (JoinSet::new(), Vec::new(), Instant::now() + length);
@@ -326,9 +320,8 @@ async fn the_order_service_charges_once_and_levels_off() {
     let mut counters: Vec<_> = scrape.lines().filter(|line| line.starts_with("staunch_")).collect();
     counters.sort_unstable();
     println!("{}", counters.join("\n"));
-    let Customers { requests, hang_ups, replays, in_doubt, .. } = &*customers;
+    let Customers { requests, hang_ups, replays, .. } = &*customers;
     println!("{requests:?} requests, {rate} a second: {hang_ups:?} hang-ups, {replays:?} replays");
-    println!("{in_doubt:?} answers that a key was in doubt");
     let lost = proxies.each_ref().map(Proxy::dropped_replies);
     println!("replies lost from Redis, Postgres and the gateway: {lost:?}");
     let growing = growing(&samples);
@@ -340,5 +333,5 @@ async fn the_order_service_charges_once_and_levels_off() {
 #[test]
 fn a_steady_leak_counts_as_growth() {
     let samples: Vec<_> = (0..600).map(|second| [30_000 + 10 * second, 40, second, 700]).collect();
-    assert_eq!(growing(&samples), ["resident KiB", "open sockets"]);
+    assert_eq!(growing(&samples), ["resident data, KiB", "open sockets"]);
 }

@@ -15,8 +15,8 @@ use axum::{
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Deserialize;
 use staunch::{
-    http::{DeadlineLayer, IdempotencyKeyLayer, NothingHappened, Problem, StoredResponse},
-    idempotency::{Claim, Idempotency, Recovery},
+    http::{DeadlineLayer, IdempotencyKeyLayer, NothingHappened, Problem},
+    idempotency::{Claim, Idempotency},
 };
 
 use crate::{
@@ -38,10 +38,13 @@ pub fn router(shop: Arc<Shop>, keys: Idempotency, prometheus: PrometheusHandle) 
     let once = IdempotencyKeyLayer::new(keys, |request| {
         Some(request.extensions.get::<Account>()?.0.clone())
     });
+    // After a crash in the handler, the retry runs it again. That is right only because
+    // `Shop::place` is safe to repeat.
+    let once = once.required().safe_to_rerun();
     // A layer wraps the routes above it. A replay skips all that is inside `once`, so
     // authentication goes outside.
     Router::new()
-        .route("/orders", post(place).layer(once.required()))
+        .route("/orders", post(place).layer(once))
         .route("/orders/{id}", get(order))
         .layer(middleware::from_fn(authenticate))
         .route("/prices/{product}", get(price))
@@ -102,30 +105,4 @@ async fn price(State(shop): State<Arc<Shop>>, Path(product): Path<i64>) -> Resul
 fn metrics(prometheus: &PrometheusHandle) -> String {
     let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
     format!("{}# TYPE tokio_tasks gauge\ntokio_tasks {tasks}\n", prometheus.render())
-}
-
-/// A crash in a handler leaves its key in doubt, and retries get 500 until the key is freed.
-pub async fn keep_freeing(keys: Idempotency, every: Duration) {
-    loop {
-        tokio::time::sleep(every).await;
-        if let Err(error) = free_keys_in_doubt(&keys).await {
-            eprintln!("keys in doubt must wait for the next round: {error}");
-        }
-    }
-}
-
-async fn free_keys_in_doubt(keys: &Idempotency) -> anyhow::Result<()> {
-    let mut cursor = None;
-    loop {
-        let page = keys.in_doubt(cursor.as_deref(), 100).await?;
-        for doubt in page.items {
-            // Right only because `Shop::place` is safe to repeat: the retry will find the order.
-            // This fails if someone else has just settled the key, which is as good.
-            _ = keys.resolve::<StoredResponse>(&doubt, Recovery::NeverHappened).await;
-        }
-        cursor = page.next;
-        if cursor.is_none() {
-            return Ok(());
-        }
-    }
 }

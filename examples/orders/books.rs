@@ -94,7 +94,7 @@ impl Books {
     pub async fn enter(&self, order: &Order) -> Result<Entry, Failure> {
         let Order { id, account, product, cents, .. } = order;
         transaction!(self, |mut tx| async move {
-            // The transaction is lazy: it holds no connection while it waits for the cache.
+            // The transaction is lazy, so it holds no connection while it waits for the cache.
             let read = query_scalar(PRICE).bind(product);
             let load = || read.fetch_optional(&mut tx);
             if self.prices.get_or_load(&product.to_string(), load).await? == Some(*cents) {

@@ -34,7 +34,6 @@ use crate::{books::Books, gateway::Gateway, pretend_gateway::PretendGateway, sho
 struct Settings {
     window_secs: u64,
     lease_secs: u64,
-    free_keys_every_secs: u64,
     settle_after_secs: u64,
     price_ttl_secs: u64,
     policies: PolicyFile,
@@ -69,9 +68,8 @@ async fn main() -> anyhow::Result<()> {
         .window(seconds(settings.window_secs))
         .lease(seconds(settings.lease_secs));
 
-    // Every instance may run both: neither does harm when it is repeated.
+    // Every instance may do this, as settling an order twice does no harm.
     tokio::spawn(shop.clone().keep_settling(seconds(settings.settle_after_secs)));
-    tokio::spawn(api::keep_freeing(keys.clone(), seconds(settings.free_keys_every_secs)));
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
