@@ -15,7 +15,7 @@ use axum::{
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Deserialize;
 use staunch::{
-    http::{DeadlineLayer, IdempotencyKeyLayer, NothingHappened, Problem},
+    http::{DeadlineLayer, IdempotencyKeyLayer, Problem},
     idempotency::{Claim, Idempotency},
 };
 
@@ -71,7 +71,7 @@ async fn place(
     let placed = shop.place(Order { id, account, product, cents, status: Status::Pending }).await;
 
     // An error means that this request charged nothing. Unmarked, it would be replayed all day.
-    let order = match placed.map_err(|error| (NothingHappened, Problem::from(error)))? {
+    let order = match placed.map_err(|error| Problem::from(error).nothing_happened())? {
         Entry::New(order) => order,
         Entry::Existing(order) if (order.product, order.cents) == (product, cents) => order,
         Entry::Existing(_) => return Ok(refuse("this key was used for another order")),
@@ -85,7 +85,9 @@ async fn place(
 }
 
 fn refuse(why: &'static str) -> Response {
-    (StatusCode::UNPROCESSABLE_ENTITY, NothingHappened, why).into_response()
+    Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_order", why)
+        .nothing_happened()
+        .into_response()
 }
 
 async fn order(

@@ -23,17 +23,24 @@ pub struct Problem {
     detail: Cow<'static, str>,
     retry_after: Option<Duration>,
     effect: Option<&'static str>,
+    nothing_happened: bool,
 }
 
 impl Problem {
-    /// A problem of the type `urn:staunch:problem:NAME`.
-    #[doc(hidden)]
+    /// A problem of the type `urn:staunch:problem:NAME`, for a refusal of your own.
     pub fn new(
         status: StatusCode,
         name: &'static str,
         detail: impl Into<Cow<'static, str>>,
     ) -> Self {
-        Self { status, name, detail: detail.into(), retry_after: None, effect: None }
+        Self {
+            status,
+            name,
+            detail: detail.into(),
+            retry_after: None,
+            effect: None,
+            nothing_happened: false,
+        }
     }
 
     /// The problem for any error that has a class: `.map_err(|error| Problem::of(&error))?`.
@@ -46,7 +53,13 @@ impl Problem {
         self.status
     }
 
-    /// Says that the request had no effect, so that any client may send it again.
+    /// Says that the request had no effect, as [`NothingHappened`] does.
+    #[must_use]
+    pub fn nothing_happened(self) -> Self {
+        Self { nothing_happened: true, ..self }
+    }
+
+    /// For a refusal that came before the handler.
     #[doc(hidden)]
     #[must_use]
     pub fn before_any_effect(self) -> Self {
@@ -87,6 +100,7 @@ impl Problem {
                 .map_or("a call that this needed failed".into(), |it| it.to_string().into()),
             retry_after,
             effect: Some(effect),
+            nothing_happened: false,
         }
     }
 }
@@ -130,7 +144,7 @@ impl IntoResponse for Problem {
             self.effect
                 .map(|effect| (HeaderName::from_static(EFFECT), HeaderValue::from_static(effect))),
         );
-        response
+        (self.nothing_happened.then_some(NothingHappened), response).into_response()
     }
 }
 

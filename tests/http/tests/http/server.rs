@@ -226,6 +226,7 @@ async fn an_error_is_replayed_unless_it_says_that_nothing_happened() {
         match uri.path() {
             "/breaker" => open.into_response(),
             "/marked" => (NothingHappened, open).into_response(),
+            "/problem" => Problem::from(open).nothing_happened().into_response(),
             "/doubt" => Problem::from(Error::<()>::stopped(open, None, Class::Uncertain.into()))
                 .into_response(),
             status => StatusCode::from_bytes(&status.as_bytes()[1..]).unwrap().into_response(),
@@ -234,6 +235,7 @@ async fn an_error_is_replayed_unless_it_says_that_nothing_happened() {
     let paths = [
         ("/breaker", 1, 2),
         ("/marked", 2, 2),
+        ("/problem", 2, 2),
         ("/doubt", 1, 1),
         ("/429", 1, 2),
         ("/503", 1, 1),
