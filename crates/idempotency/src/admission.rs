@@ -71,6 +71,7 @@ pub(crate) async fn admit<T, C: Codec<T>>(
                 codec,
                 rerun: options.on_doubt == OnDoubt::Rerun,
                 hook: (options.on_doubt == OnDoubt::Recover).then_some(hook),
+                met_doubt: false,
                 saw_recovery: false,
                 wait_until: Instant::now() + wait,
             };
@@ -91,6 +92,7 @@ struct Duplicate<'a, R, C> {
     codec: &'a C,
     rerun: bool,
     hook: Option<R>,
+    met_doubt: bool,
     saw_recovery: bool,
     wait_until: Instant,
 }
@@ -135,9 +137,6 @@ impl<R, C> Duplicate<'_, R, C> {
         if waited {
             idempotency.0.rooms.wake(&id);
         }
-        if matches!(ending, Err(Error::InDoubt)) {
-            idempotency.emit(What::InDoubt);
-        }
         ending
     }
 
@@ -157,6 +156,9 @@ impl<R, C> Duplicate<'_, R, C> {
                 return Ok(Turn::Answered(Outcome::replay(value)));
             }
         };
+        if !std::mem::replace(&mut self.met_doubt, true) {
+            self.bid.idempotency.emit(What::InDoubt);
+        }
         if self.rerun {
             if !self.bid.take_over(record.owner, Duration::ZERO).await? {
                 return Ok(Turn::Wait(Error::InProgress));
