@@ -72,6 +72,12 @@ impl<DB: Backend> Database<DB> {
         Self { replica: Some((Server::new(replica), circuit)), ..self }
     }
 
+    /// Its name in events, in place of `sql`.
+    #[must_use]
+    pub fn named(self, name: &str) -> Self {
+        Self { events: self.events.renamed(name), ..self }
+    }
+
     /// Sends `listener` an event for each transaction that ends.
     #[must_use]
     pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {

@@ -86,6 +86,12 @@ impl Emitter {
         self.listeners.add(listener);
     }
 
+    /// The same listeners, under another name.
+    #[must_use]
+    pub fn renamed(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// The part's name.
     pub fn name(&self) -> &str {
         &self.name
