@@ -2,11 +2,17 @@
 //!
 //! Contenders take turns in short rounds, so a change in the machine's speed hits them all alike,
 //! and each is given its median round. `cargo bench -- WORDS` runs only the rows whose table title
-//! or name holds all the words.
+//! or name holds all the words, and `BENCH_SCALE=10` makes each round ten times as large.
 
 use std::time::Duration;
 
 const ROUNDS: usize = 9;
+
+/// How many times the usual size to run at.
+pub fn scale() -> u32 {
+    let scale = std::env::var("BENCH_SCALE");
+    scale.map_or(1, |scale| scale.parse().expect("BENCH_SCALE is a whole number"))
+}
 
 /// One implementation of a row's work.
 pub struct Contender<'a> {
@@ -52,7 +58,7 @@ impl Table {
         if !self.wants(name) {
             return;
         }
-        let times = median_nanos(&mut contenders, operations);
+        let times = median_nanos(&mut contenders, operations * u64::from(scale()));
         let mut peers: Vec<_> = contenders.iter().zip(&times).skip(1).collect();
         peers.sort_by(|a, b| a.1.total_cmp(b.1));
         let ratio = peers.first().map(|(_, rival)| *rival / times[0]);

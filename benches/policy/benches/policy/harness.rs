@@ -30,7 +30,7 @@ pub struct Load {
 impl Load {
     /// A ready future is never in flight, so it is timed one at a time only.
     pub fn all() -> impl Iterator<Item = Self> {
-        let shapes = [(false, 1), (true, 1), (true, 10_000)].into_iter();
+        let shapes = [(false, 1), (true, 1), (true, 10_000 * benchkit::scale())].into_iter();
         shapes.flat_map(|(yields, in_flight)| {
             let mixes = [(1, false), (1, true), (2, false), (2, true)];
             mixes.map(|(threads, errors)| Self { yields, errors, threads, in_flight })

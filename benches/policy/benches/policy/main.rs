@@ -48,14 +48,19 @@ fn immediate_retry() -> Retry {
     Retry::new().backoff(Backoff::constant(Duration::ZERO))
 }
 
-/// Adds a peer that sleeps for a timer tick before each retry, unless there are errors: its time
-/// would then be the tick's.
-fn unless_errors<'a>(
-    load: Load,
-    mut all: Vec<Contender<'a>>,
-    peer: Contender<'a>,
-) -> Vec<Contender<'a>> {
-    all.extend((!load.errors).then_some(peer));
+/// Some peers sleep for a timer tick before each retry, so with errors their time is the tick's.
+fn sleepers_fit(load: Load) -> bool {
+    !load.errors
+}
+
+/// tower-resilience's breaker queues on an async mutex. The harness polls every caller in turn,
+/// which makes a long queue take quadratic time, as it would not under a real scheduler.
+fn async_mutexes_fit(load: Load) -> bool {
+    load.threads == 1 || load.in_flight == 1
+}
+
+fn and_if<'a>(fits: bool, mut all: Vec<Contender<'a>>, peer: Contender<'a>) -> Vec<Contender<'a>> {
+    all.extend(fits.then_some(peer));
     all
 }
 
@@ -97,7 +102,7 @@ fn whole_policy(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
         service("seatbelt", load, seatbelt.service_fn(work)),
     ];
     let resilience = service("tower-resilience", load, resilience.service_fn(work));
-    show("service", unless_errors(load, contenders, resilience));
+    show("service", and_if(sleepers_fit(load) && async_mutexes_fit(load), contenders, resilience));
 }
 
 fn retry(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
@@ -113,7 +118,7 @@ fn retry(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
         let call = tokio_retry::RetryIf::start([Duration::ZERO; 2], || work(load), may_retry);
         call.await.inspect(|_| budget.deposit())
     });
-    show("closure", unless_errors(load, contenders, tokio_retry));
+    show("closure", and_if(sleepers_fit(load), contenders, tokio_retry));
 
     let stack = ServiceBuilder::new;
     let ours = stack().layer(RetryLayer::new(retrier.clone())).layer(LiftLayer::new());
@@ -123,7 +128,7 @@ fn retry(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
     ];
     let resilience =
         service("tower-resilience", load, stack().layer(resilience_retry()).service_fn(work));
-    show("service", unless_errors(load, contenders, resilience));
+    show("service", and_if(sleepers_fit(load), contenders, resilience));
 }
 
 fn breaker(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
@@ -141,19 +146,14 @@ fn breaker(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
 
     let stack = ServiceBuilder::new;
     let ours = stack().layer(BreakerLayer::new(circuit.clone())).layer(LiftLayer::new());
-    show(
-        "service",
-        vec![
-            service("staunch", load, ours.service_fn(work)),
-            service("failsafe", load, service_fn(|load| failsafe.call(work(load)))),
-            service("seatbelt", load, stack().layer(belt.breaker()).service_fn(work)),
-            service(
-                "tower-resilience's count window",
-                load,
-                stack().layer(resilience_breaker()).service_fn(work),
-            ),
-        ],
-    );
+    let contenders = vec![
+        service("staunch", load, ours.service_fn(work)),
+        service("failsafe", load, service_fn(|load| failsafe.call(work(load)))),
+        service("seatbelt", load, stack().layer(belt.breaker()).service_fn(work)),
+    ];
+    let resilience = stack().layer(resilience_breaker()).service_fn(work);
+    let resilience = service("tower-resilience's count window", load, resilience);
+    show("service", and_if(async_mutexes_fit(load), contenders, resilience));
 }
 
 /// Peers that do less, and the call alone.
