@@ -182,11 +182,18 @@ async fn sample(pid: u32, customers: &Customers, redis: &RedisServer) -> [u64; 4
         let rest = text.lines().find_map(|line| line.strip_prefix(label)).expect(label);
         rest.split_whitespace().next().unwrap().parse().unwrap()
     };
-    let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
-    let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
-    let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
+    let (kib, sockets) = if cfg!(target_os = "linux") {
+        let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+        let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+        let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:"));
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        (number_after(status, "RssAnon:"), sockets.count())
+    } else {
+        eprintln!("memory and sockets are sampled only on Linux");
+        (0, 0)
+    };
     [
-        number_after(fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), "RssAnon:"),
+        kib,
         number_after(customers.scrape().await, "tokio_tasks "),
         sockets as u64,
         redis.query(&["DBSIZE"]).await,
