@@ -135,9 +135,10 @@ async fn listeners_hear_of_doubt_its_settling_and_replays() {
     put_in_doubt(&calls, &key()).await;
     calls.recover(|_| async { Recovery::Found(7) }).run(&key(), forbidden).await.unwrap();
     replayed(&calls, &key()).await.unwrap();
+    // One call leaves the record in doubt, and the next meets it so.
     assert_eq!(
         *heard.lock().unwrap(),
-        [What::InDoubt, What::Settled { how: "found" }, What::Replayed]
+        [What::InDoubt, What::InDoubt, What::Settled { how: "found" }, What::Replayed]
     );
 }
 
