@@ -124,7 +124,8 @@ fn with_axum_idempotent() -> Router {
     let log_in = async |session: Session<MokaStore>| {
         session.set("account", &1, Ttl::new(600).unwrap(), None).await.unwrap();
     };
-    let sessions = SessionLayer::new(Arc::new(MokaStore::builder().build()));
+    let store = MokaStore::builder().max_capacity(10_000 * u64::from(benchkit::scale()));
+    let sessions = SessionLayer::new(Arc::new(store.build()));
     echo()
         .layer(IdempotentLayer::<MokaStore>::new(options))
         .route("/login", get(log_in))

@@ -269,14 +269,15 @@ fn in_memory(runtime: &Runtime) {
     let mut table = Table::new("Idempotency in memory, with a million live keys");
     let loads = [
         (first(100, 1, 20_000), LIVE),
-        (first(100, 256, 20_000), 2 * LIVE),
+        (first(100, 256, 20_000), LIVE + LIVE * u64::from(benchkit::scale())),
         (replay(100, 1, 20_000), 0),
         (replay(100, 256, 20_000), 0),
     ];
     if !loads.iter().any(|(load, _)| table.wants(&load.name())) && !table.wants(RECORD_SIZE) {
         return;
     }
-    let (ours, theirs) = (Idempotency::new("charge", MemoryStore::new()), InMemory::default());
+    let store = MemoryStore::new().max_bytes((benchkit::scale() as usize) << 30);
+    let (ours, theirs) = (Idempotency::new("charge", store), InMemory::default());
     let fill = first(100, 1, LIVE);
     let sizes =
         (growth(runtime, &ours, fill, &resident), growth(runtime, &theirs, fill, &resident));

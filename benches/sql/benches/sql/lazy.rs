@@ -47,14 +47,14 @@ pub fn run(runtime: &Runtime, url: &str) {
         let lazy = move |number: u64| async move {
             let mut tx = db.begin();
             if !is_cached(number, hit_rate, look_up).await {
-                query(READ).bind(number as i64).fetch_one(&mut tx).await.unwrap();
+                query(READ).bind(number as i64 % 10_000).fetch_one(&mut tx).await.unwrap();
             }
             tx.commit().await.unwrap();
         };
         let eager = move |number: u64| async move {
             let mut tx = pool.begin().await.unwrap();
             if !is_cached(number, hit_rate, look_up).await {
-                query(READ).bind(number as i64).fetch_one(&mut *tx).await.unwrap();
+                query(READ).bind(number as i64 % 10_000).fetch_one(&mut *tx).await.unwrap();
             }
             tx.commit().await.unwrap();
         };
