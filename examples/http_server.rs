@@ -3,7 +3,7 @@
 //! It tries itself out and ends. With the argument `serve`, it goes on until you stop it.
 //! Set `REDIS_URL` to keep the records in Redis.
 
-mod shared;
+mod common;
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ async fn charge(
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let charges = Idempotency::new("charge", shared::store().await?);
+    let charges = Idempotency::new("charge", common::store().await?);
     let once = IdempotencyKeyLayer::new(charges.clone(), |request| {
         Some(request.extensions.get::<Account>()?.0.clone())
     });

@@ -2,7 +2,7 @@
 //!
 //! `cargo run --example order_states` keeps the states in memory, or in the Redis at `REDIS_URL`.
 
-mod shared;
+mod common;
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ async fn main() -> Result<()> {
         .allow("paid", ["shipped", "refunded"])
         .allow("shipped", ["delivered"])
         .ttl(Duration::from_secs(3600));
-    let orders = match shared::redis_store().await? {
+    let orders = match common::redis_store().await? {
         Some(store) => orders.build(store)?,
         None => orders.build(MemoryStore::new())?,
     };

@@ -3,9 +3,9 @@
 //!
 //! Set `REDIS_URL` to keep the idempotency records in Redis.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod gateway;
-#[path = "../shared/mod.rs"]
-mod shared;
 
 use std::{
     collections::HashMap,
@@ -114,7 +114,7 @@ fn narrate(gateway: Gateway) {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let store = shared::store().await?;
+    let store = common::store().await?;
     let (for_plain, for_staunch) = (Gateway::start()?, Gateway::start()?);
     let service = guarded(&for_staunch, store)?;
     println!("Placing {ORDERS} orders each way. The gateway is down for {OUTAGE:?}.\n");

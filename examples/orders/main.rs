@@ -12,10 +12,10 @@
 
 mod api;
 mod books;
+#[path = "../common/mod.rs"]
+mod common;
 mod gateway;
 mod pretend_gateway;
-#[path = "../shared/mod.rs"]
-mod shared;
 mod shop;
 mod tour;
 
@@ -64,7 +64,7 @@ async fn main() -> anyhow::Result<()> {
         books: Books::open(policies.get("database")?, prices.build().await?).await?,
         gateway: Gateway::new(gateway_url, policies.get("gateway")?)?,
     });
-    let keys = Idempotency::new("shop-order", shared::store().await?)
+    let keys = Idempotency::new("shop-order", common::store().await?)
         .window(seconds(settings.window_secs))
         .lease(seconds(settings.lease_secs));
 
