@@ -1,24 +1,24 @@
 //! Load and goodput over time, one panel for each kind of client.
 
 use plotters::prelude::*;
+use simulator::Report;
 
-use crate::{
-    Run, SECONDS,
-    server::{CAPACITY, OUTAGE},
-};
+use crate::{CAPACITY, OUTAGE, SECONDS};
 
 const LOAD: RGBColor = RGBColor(213, 94, 0);
 const GOODPUT: RGBColor = RGBColor(0, 114, 178);
 
-pub fn draw(path: &str, runs: &[Run]) -> anyhow::Result<()> {
+pub fn draw(path: &str, runs: &[(&str, Report)]) -> anyhow::Result<()> {
     let page = SVGBackend::new(path, (960, 320)).into_drawing_area();
     page.fill(&WHITE)?;
-    let peak = runs.iter().flat_map(|run| &run.load).max().unwrap_or(&0);
+    let peak = runs.iter().flat_map(|(_, run)| &run.load).max().unwrap_or(&0);
     let top = CAPACITY.max(*peak) * 13 / 10;
 
-    for (index, (run, panel)) in runs.iter().zip(page.split_evenly((1, runs.len()))).enumerate() {
+    for (index, ((name, run), panel)) in
+        runs.iter().zip(page.split_evenly((1, runs.len()))).enumerate()
+    {
         let mut chart = ChartBuilder::on(&panel)
-            .caption(&run.name, ("sans-serif", 20))
+            .caption(name, ("sans-serif", 20))
             .margin(10)
             .x_label_area_size(40)
             .y_label_area_size(55)

@@ -7,51 +7,26 @@
 //! second. Without a file, each waits 1 s for an attempt, and staunch's other settings are standard.
 
 mod chart;
-mod server;
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::Context;
-use server::{OUTAGE, Server};
+use simulator::{Capacity, Fault, Outage, Report, Scenario, simulate};
 use staunch::{Policies, Policy, PolicyBuilder, Retry};
-use tokio::time::sleep_until;
 
 const SECONDS: usize = 60;
 const RATE: u32 = 700;
+const CAPACITY: u32 = 1000;
+const OUTAGE: std::ops::Range<Duration> = Duration::from_secs(15)..Duration::from_secs(25);
 
-/// Counts for each second.
-pub struct Run {
-    name: String,
-    load: [u32; SECONDS],
-    goodput: [u32; SECONDS],
-}
-
-#[tokio::main(flavor = "current_thread", start_paused = true)]
-async fn simulate(name: &str, settings: PolicyBuilder) -> anyhow::Result<Run> {
-    let (policy, server) = (settings.build()?, Arc::new(Server::new()));
-    let counts = Arc::new(Mutex::new([[0; SECONDS]; 2]));
-    for call in 0..=RATE * SECONDS as u32 {
-        sleep_until(server.started + Duration::from_secs(call.into()) / RATE).await;
-        let (policy, server, counts) = (policy.clone(), server.clone(), counts.clone());
-        tokio::spawn(async move {
-            let count = |series: usize| {
-                let second = server.started.elapsed().as_secs() as usize;
-                counts.lock().unwrap()[series].get_mut(second).into_iter().for_each(|it| *it += 1);
-            };
-            let attempt = || {
-                count(0);
-                server.call()
-            };
-            if policy.idempotent().call(attempt).await.is_ok() {
-                count(1);
-            }
-        });
-    }
-    let [load, goodput] = *counts.lock().unwrap();
-    Ok(Run { name: name.into(), load, goodput })
+fn run(name: &'static str, settings: PolicyBuilder) -> anyhow::Result<(&'static str, Report)> {
+    let (latency, length) = (Duration::from_millis(20), Duration::from_secs(SECONDS as u64));
+    let scenario = Scenario {
+        outage: Some(Outage { during: OUTAGE, fault: Fault::Hang }),
+        capacity: Capacity::Queue { per_second: CAPACITY, queue: 3000 },
+        ..Scenario::steady(RATE.into(), latency, length)
+    };
+    Ok((name, simulate(&scenario, &settings.into())?))
 }
 
 fn from_file(path: &str, name: Option<&String>) -> anyhow::Result<Policy> {
@@ -79,24 +54,21 @@ fn main() -> anyhow::Result<()> {
     };
     println!("{staunch}\n");
     let runs = [
-        simulate("no retry", patient())?,
-        simulate("plain retry, 3 attempts", patient().retry(Retry::new().without_budget()))?,
-        simulate("staunch", staunch)?,
+        run("no retry", patient())?,
+        run("plain retry, 3 attempts", patient().retry(Retry::new().without_budget()))?,
+        run("staunch", staunch)?,
     ];
 
-    let outage = OUTAGE.start.as_secs() as usize..OUTAGE.end.as_secs() as usize;
     println!("{:25}{:>24}{:>20}", "", "attempts in the outage", "back to normal");
-    for run in &runs {
-        let last_bad = run.goodput.iter().rposition(|good| *good < RATE * 9 / 10);
+    for (name, report) in &runs {
+        let last_bad = report.goodput.iter().rposition(|good| *good < RATE * 9 / 10);
         let recovery = match last_bad.map_or(0, |second| second + 1) {
             SECONDS => "not by the end".to_owned(),
-            second => format!("{} s after it", second.saturating_sub(outage.end)),
+            second => {
+                format!("{} s after it", second.saturating_sub(OUTAGE.end.as_secs() as usize))
+            }
         };
-        println!(
-            "{:25}{:>24}{recovery:>20}",
-            run.name,
-            run.load[outage.clone()].iter().sum::<u32>()
-        );
+        println!("{name:25}{:>24}{recovery:>20}", report.attempts_in_outage());
     }
     chart::draw(&svg, &runs)?;
     println!("\nDrew {svg}");

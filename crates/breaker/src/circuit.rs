@@ -1,106 +1,155 @@
 //! The running breaker: the state machine behind a lock, and a way round it for healthy calls.
 //!
-//! 1. `summary` is written only under the lock. A call that reads a stale one is admitted as of
-//!    that older generation, so its result is dropped.
-//! 2. Untimed successes go to the tally, which is collected before anything else is recorded. So
-//!    a run of failures is always broken by a success that came between them.
-//! 3. Listeners and watchers are told after the lock is released.
+//! 1. While the breaker is closed, a call only takes a number. The machine hears of it only if it
+//!    is sampled or does not succeed.
+//! 2. `unsampled_until` is written only under the lock. A call that reads a stale value gets in as
+//!    if it had come a moment sooner.
+//! 3. A breaker's lock is taken before those of its keys' breakers.
+//! 4. Listeners and watchers are told after the locks are released.
 
-#[cfg(not(staunch_loom))]
-use std::sync::atomic::AtomicU64;
 use std::{
+    borrow::Borrow,
     fmt,
+    pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
-#[cfg(staunch_loom)]
-use loom::sync::atomic::AtomicU64;
 use staunch_core::{
-    Idle, Stop, Verdict,
+    ByError, Class, Classify, Error, Idle, Stop,
+    deadline::within_current,
     events::{Emitter, State, What},
-    stripe::Padded,
-    tally::{Collector, Mutex, Tally},
+    gate::{self, Admission, Call, Gate, Now, Verdict},
+    internal::{Padded, WeakList},
 };
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout_at},
+};
 
 use crate::{
-    Breaker,
-    machine::{Machine, Role},
+    Breaker, Permit,
+    machine::{Admitted, Answer, Command, Machine, Moment},
+    sync::{AtomicU64, Mutex},
 };
+
+/// Besides the first call of each bucket, one in this many is sampled.
+const SAMPLE_EVERY: u64 = 128;
+/// The value of `unsampled_until` while the breaker is disabled.
+const DISABLED: u64 = u64::MAX;
 
 /// A running circuit breaker, from [`Breaker::build`]. Clones share it.
 #[derive(Clone)]
 pub struct Circuit(Arc<Shared>);
 
 struct Shared {
-    summary: AtomicU64,
-    successes: Tally,
+    born: Instant,
+    /// Until this many nanoseconds after `born`, calls need not take the lock.
+    unsampled_until: AtomicU64,
+    next_number: Padded<AtomicU64>,
     events: Emitter,
     watchers: watch::Sender<State>,
-    locked: Padded<Mutex<Locked>>,
+    /// Wakes the calls that await a probe.
+    probe_ended: Arc<Notify>,
+    locked: Mutex<Locked>,
 }
 
 struct Locked {
     machine: Machine,
-    collector: Collector,
+    /// The breakers made from this one by key.
+    keyed: WeakList<Shared>,
 }
 
-/// What a call must know to get in without the lock: the generation, above these flags.
-#[derive(Clone, Copy)]
-struct Summary(u64);
-
-impl Summary {
-    const CLOSED: u64 = 1;
-    const SAMPLING: u64 = 2;
-    const DISABLED: u64 = 4;
-
-    fn of(machine: &Machine, now: Instant) -> Self {
-        let flags = match machine.state() {
-            State::Closed if machine.can_sample(now) => Self::CLOSED | Self::SAMPLING,
-            State::Closed => Self::CLOSED,
-            State::Disabled => Self::DISABLED,
-            _ => 0,
-        };
-        Self(machine.generation << 3 | flags)
-    }
-
-    #[inline]
-    fn generation(self) -> u64 {
-        self.0 >> 3
-    }
-
-    #[inline]
-    fn has(self, flag: u64) -> bool {
-        self.0 & flag != 0
-    }
+/// What one attempt holds of a [`Circuit`].
+#[derive(Default)]
+pub struct CircuitPass {
+    admitted: Option<Admitted>,
+    waiting: Option<Box<ProbeWait>>,
 }
 
-/// An admitted call, as plain data. Its holder must settle it, even when dropped.
-#[derive(Debug, Default)]
-pub struct Ticket {
-    generation: u64,
-    role: Role,
-    started: Option<Instant>,
+struct ProbeWait {
+    until: Instant,
+    /// `None` between a probe's end and the next look at the breaker.
+    probe_ends: Option<Wait>,
+}
+
+type Wait = Pin<Box<dyn Future<Output = Result<(), Stop>> + Send + Sync>>;
+
+/// A change of state that has yet to be announced.
+struct Move {
+    circuit: Circuit,
+    from: State,
+    to: State,
 }
 
 impl Circuit {
     /// With no settings, it starts disabled.
     #[doc(hidden)]
     pub fn new(events: Emitter, settings: Option<Breaker>) -> Self {
-        let machine = Machine::new(settings);
+        Self::running(events, Machine::new(settings))
+    }
+
+    fn running(events: Emitter, machine: Machine) -> Self {
+        let born = Instant::now();
         Self(Arc::new(Shared {
-            summary: AtomicU64::new(Summary::of(&machine, Instant::now()).0),
-            successes: Tally::default(),
+            born,
+            unsampled_until: AtomicU64::new(unsampled_until(&machine, born)),
+            next_number: Padded(AtomicU64::new(0)),
             events,
             watchers: watch::Sender::new(machine.state()),
-            locked: Padded(Mutex::new(Locked { machine, collector: Collector::default() })),
+            probe_ended: Arc::default(),
+            locked: Mutex::new(Locked { machine, keyed: WeakList::default() }),
         }))
+    }
+
+    /// A new breaker with this one's settings, for one key such as a host. It counts its own calls,
+    /// and follows this one's [`force_open`](Self::force_open), [`disable`](Self::disable) and
+    /// [`reset`](Self::reset).
+    #[must_use]
+    pub fn for_key(&self) -> Self {
+        let mut locked = self.0.locked.lock();
+        let keyed = Self::running(self.0.events.clone(), locked.machine.sibling());
+        locked.keyed.push(Arc::downgrade(&keyed.0));
+        keyed
+    }
+
+    /// Runs `work` unless the breaker is open. A breaker alone sets no time limit.
+    ///
+    /// # Cancel safety
+    /// A dropped call counts against the service only if it had run longer than answers take.
+    #[inline]
+    pub fn call<T, E: Classify, F: Future<Output = Result<T, E>>>(
+        &self,
+        work: impl FnOnce() -> F,
+    ) -> impl Future<Output = Result<T, Error<E>>> {
+        Call::new(self).call(work)
+    }
+
+    /// Classes whole results with `classifier`, so that an `Ok` can be a failure.
+    pub fn classify<C>(&self, classifier: C) -> Call<&Self, C> {
+        Call::new(self).classify(classifier)
+    }
+
+    /// Classes errors with a function.
+    pub fn classify_err<E, F: Fn(&E) -> Class>(&self, classify: F) -> Call<&Self, ByError<F>> {
+        Call::new(self).classify_err(classify)
+    }
+
+    /// Asks leave for one call that you make yourself, async or not.
+    ///
+    /// # Errors
+    /// [`Stop::CircuitOpen`].
+    #[inline]
+    pub fn permit(&self) -> Result<Permit, Stop> {
+        let mut permit = Permit::new(self.clone());
+        Self::admit_at_once(&mut permit).map(|()| permit)
     }
 
     /// The state now.
     pub fn state(&self) -> State {
-        self.change(|machine, now| {
-            machine.advance(now);
+        self.change(|machine, moment| {
+            machine.advance(moment.now);
             machine.state()
         })
     }
@@ -111,19 +160,20 @@ impl Circuit {
         self.0.watchers.subscribe()
     }
 
-    /// Refuses every call until [`reset`](Self::reset).
+    /// Refuses every call until [`reset`](Self::reset). So do the breakers of its keys and hosts.
     pub fn force_open(&self) {
-        self.change(|machine, _| machine.force_open());
+        self.command(Command::ForceOpen);
     }
 
-    /// Lets every call through, uncounted, until [`reset`](Self::reset).
+    /// Lets every call through, uncounted, until [`reset`](Self::reset). So do the breakers of its
+    /// keys and hosts.
     pub fn disable(&self) {
-        self.change(|machine, _| machine.disable());
+        self.command(Command::Disable);
     }
 
-    /// Closes the breaker and forgets its failures.
+    /// Closes the breaker and forgets its failures. So do the breakers of its keys and hosts.
     pub fn reset(&self) {
-        self.change(|machine, _| machine.close());
+        self.command(Command::Reset);
     }
 
     /// Takes settings that have been checked, and keeps the state, unless they add or remove the
@@ -131,110 +181,210 @@ impl Circuit {
     #[doc(hidden)]
     #[must_use]
     pub fn configure(&self, settings: Option<Breaker>) -> Option<impl FnOnce() + use<>> {
-        let ((), from, to) = self.change_quietly(|machine, _| machine.configure(settings));
-        let circuit = self.clone();
-        (from != to).then_some(move || circuit.announce(from, to))
-    }
-
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn admit(&self) -> Result<Ticket, Stop> {
-        let mut ticket = Ticket::default();
-        self.admit_into(&mut ticket).map(|()| ticket)
-    }
-
-    /// Fills in a ticket that is new or settled. Moving one costs more than admitting it.
-    #[doc(hidden)]
-    #[inline]
-    pub fn admit_into(&self, ticket: &mut Ticket) -> Result<(), Stop> {
-        let summary = Summary(self.0.summary.load(Relaxed));
-        if summary.has(Summary::CLOSED) {
-            (ticket.generation, ticket.role) = (summary.generation(), Role::Counted);
-            ticket.started = None;
-            if !summary.has(Summary::SAMPLING) || self.0.successes.wants_timing() {
-                ticket.started = Some(Instant::now());
-            }
-        } else if !summary.has(Summary::DISABLED) {
-            *ticket = self.admit_under_lock()?;
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn admit_under_lock(&self) -> Result<Ticket, Stop> {
-        let admission = self.change(|machine, now| {
-            let role = machine.admit(now).map_err(Stop::circuit_open)?;
-            Ok(Ticket { generation: machine.generation, role, started: Some(now) })
-        });
-        admission.inspect_err(|&reason| self.0.events.emit(What::Refused { reason }))
-    }
-
-    /// Records how the call ended. Settling a ticket again does nothing.
-    #[doc(hidden)]
-    #[inline]
-    pub fn settle(&self, ticket: &mut Ticket, verdict: Verdict) {
-        match (std::mem::take(&mut ticket.role), ticket.started, verdict) {
-            (Role::Uncounted, ..) | (Role::Counted, _, Verdict::Unsent) => {}
-            (Role::Counted, None, Verdict::Healthy) => {
-                if Summary(self.0.summary.load(Relaxed)).generation() == ticket.generation {
-                    self.0.successes.add();
-                }
-            }
-            (role, started, _) => self.record((ticket.generation, role), started, verdict),
-        }
-    }
-
-    #[inline(never)]
-    fn record(&self, admitted: (u64, Role), started: Option<Instant>, verdict: Verdict) {
-        self.change(|machine, now| {
-            machine.record(admitted, verdict, started.map(|started| now - started), now);
-        });
-    }
-
-    fn change<R>(&self, step: impl FnOnce(&mut Machine, Instant) -> R) -> R {
-        let (output, from, to) = self.change_quietly(step);
-        if from != to {
-            self.announce(from, to);
-        }
-        output
-    }
-
-    fn change_quietly<R>(
-        &self,
-        step: impl FnOnce(&mut Machine, Instant) -> R,
-    ) -> (R, State, State) {
-        let shared = &*self.0;
-        shared.locked.0.with(|Locked { machine, collector }| {
-            let now = Instant::now();
-            let (successes, at) = collector.collect(&shared.successes, now);
-            machine.add_successes(successes, at);
-
-            let from = machine.state();
-            let output = step(machine, now);
-            let summary = Summary::of(machine, now).0;
-            if shared.summary.load(Relaxed) != summary {
-                shared.summary.store(summary, Relaxed);
-            }
-            (output, from, machine.state())
-        })
-    }
-
-    fn announce(&self, from: State, to: State) {
-        // Two moves can race here, so each checks afterwards that what it sent is still true.
-        let mut sent = None;
-        let mut latest = to;
-        while sent != Some(latest) {
-            self.0.watchers.send_replace(latest);
-            sent = Some(latest);
-            latest = self.0.locked.0.with(|locked| locked.machine.state());
-        }
-        self.0.events.emit(What::Breaker { from, to });
+        let configure = |machine: &mut Machine, at: Moment| machine.configure(settings, at.next);
+        let ((), moved) = self.step(&mut self.0.locked.lock().machine, configure);
+        moved.map(|moved| move || moved.announce())
     }
 
     /// Whether it remembers no trouble.
-    #[doc(hidden)]
     pub fn is_quiet(&self) -> bool {
-        self.0.locked.0.with(|locked| locked.machine.is_idle(Instant::now()))
+        self.0.locked.lock().machine.is_idle(Instant::now())
+    }
+
+    fn command(&self, command: Command) {
+        let mut keyed_moves = Vec::new();
+        let own_move = self.obey(command, &mut keyed_moves);
+        // One event is enough, where a thousand hosts would flood the log.
+        keyed_moves.iter().for_each(Move::tell_watchers);
+        own_move.iter().for_each(Move::announce);
+    }
+
+    fn obey(&self, command: Command, keyed_moves: &mut Vec<Move>) -> Option<Move> {
+        let Locked { machine, keyed } = &mut *self.0.locked.lock();
+        for keyed in keyed.iter() {
+            let moved = Self(keyed).obey(command, keyed_moves);
+            keyed_moves.extend(moved);
+        }
+        self.step(machine, |machine, moment| machine.obey(command, moment.next)).1
+    }
+
+    fn take_number(&self) -> u64 {
+        self.0.next_number.0.fetch_add(1, Relaxed)
+    }
+
+    /// For a caller that cannot wait for a probe.
+    #[inline]
+    pub(crate) fn admit_at_once(
+        permit: &mut gate::Permit<impl Gate + Borrow<Self>>,
+    ) -> Result<(), Stop> {
+        let admission = permit.try_admit()?;
+        permit.gate().borrow().refuse_a_wait(admission)
+    }
+
+    #[inline]
+    fn refuse_a_wait(&self, admission: Admission) -> Result<(), Stop> {
+        if admission == Admission::Wait { Err(self.refuse_beside_probe()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn refuse_beside_probe(&self) -> Stop {
+        let retry_after = self.0.locked.lock().machine.probe_hint();
+        self.refuse(retry_after)
+    }
+
+    fn refuse(&self, retry_after: Duration) -> Stop {
+        let reason = Stop::circuit_open(retry_after);
+        self.0.events.emit(What::Refused { reason });
+        reason
+    }
+
+    /// `number` is the call's, if it has taken one.
+    #[cold]
+    fn admit_under_lock(
+        &self,
+        pass: &mut CircuitPass,
+        number: Option<u64>,
+    ) -> Result<Admission, Stop> {
+        let waits_until = pass.waiting.take().map(|wait| wait.until);
+        let (answer, now, probe_ends) = self.change(|machine, Moment { now, .. }| {
+            let number = number.unwrap_or_else(|| self.take_number());
+            let answer = machine.admit(number, now);
+            // Under the lock, so that the probe cannot end unheard.
+            let awaits = matches!(answer, Answer::AwaitProbe);
+            (answer, now, awaits.then(|| self.0.probe_ended.clone().notified_owned()))
+        });
+        match (answer, probe_ends) {
+            (Answer::Counted(call), _) => pass.admitted = Some(call),
+            (Answer::Refused(retry_after), _) => return Err(self.refuse(retry_after)),
+            (Answer::AwaitProbe, Some(probe_ends)) => {
+                let until = waits_until.unwrap_or(now + Breaker::LONGEST_WAIT);
+                if until <= now {
+                    return Err(self.refuse_beside_probe());
+                }
+                let probe_ends =
+                    async move { within_current(timeout_at(until, probe_ends)).await.map(drop) };
+                pass.waiting =
+                    Some(Box::new(ProbeWait { until, probe_ends: Some(Box::pin(probe_ends)) }));
+                return Ok(Admission::Wait);
+            }
+            _ => {}
+        }
+        Ok(Admission::Granted)
+    }
+
+    #[cold]
+    fn record(&self, call: Admitted, verdict: Verdict) {
+        let was_half_open = self.change(|machine, moment| {
+            let state = machine.state();
+            machine.record(call, verdict, moment);
+            state == State::HalfOpen
+        });
+        if was_half_open {
+            self.0.probe_ended.notify_waiters();
+        }
+    }
+
+    fn change<R>(&self, step: impl FnOnce(&mut Machine, Moment) -> R) -> R {
+        let (output, moved) = self.step(&mut self.0.locked.lock().machine, step);
+        moved.iter().for_each(Move::announce);
+        output
+    }
+
+    /// Runs one step of this breaker's machine, whose lock the caller holds.
+    fn step<R>(
+        &self,
+        machine: &mut Machine,
+        step: impl FnOnce(&mut Machine, Moment) -> R,
+    ) -> (R, Option<Move>) {
+        let (shared, from) = (&*self.0, machine.state());
+        let moment = Moment { now: Instant::now(), next: shared.next_number.0.load(Relaxed) };
+        let output = step(machine, moment);
+        let (to, until) = (machine.state(), unsampled_until(machine, shared.born));
+        if shared.unsampled_until.load(Relaxed) != until {
+            shared.unsampled_until.store(until, Relaxed);
+        }
+        (output, (from != to).then(|| Move { circuit: self.clone(), from, to }))
+    }
+}
+
+fn unsampled_until(machine: &Machine, born: Instant) -> u64 {
+    match machine.unsampled_spell() {
+        Some((since, length)) => nanos(length.saturating_add(since - born)),
+        None if machine.state() == State::Disabled => DISABLED,
+        None => 0,
+    }
+}
+
+#[inline]
+fn nanos(time: Duration) -> u64 {
+    time.as_nanos().min((DISABLED - 1).into()) as u64
+}
+
+impl Move {
+    fn announce(&self) {
+        self.tell_watchers();
+        self.circuit.0.events.emit(What::Breaker { from: self.from, to: self.to });
+    }
+
+    fn tell_watchers(&self) {
+        // Two moves can race here, so each checks afterwards that what it sent is still true.
+        let (shared, mut sent, mut latest) = (&*self.circuit.0, None, self.to);
+        while sent != Some(latest) {
+            shared.watchers.send_replace(latest);
+            sent = Some(latest);
+            latest = shared.locked.lock().machine.state();
+        }
+        shared.probe_ended.notify_waiters();
+    }
+}
+
+impl Gate for Circuit {
+    type Pass = CircuitPass;
+
+    #[inline]
+    fn admit(&self, pass: &mut CircuitPass, now: &mut Now) -> Result<Admission, Stop> {
+        let until = self.0.unsampled_until.load(Relaxed);
+        if pass.waiting.as_ref().is_some_and(|wait| wait.probe_ends.is_some()) {
+            return Ok(Admission::Wait);
+        }
+        if pass.admitted.is_some() || until == DISABLED {
+            return Ok(Admission::Granted);
+        }
+        let started = now.get();
+        match (nanos(started - self.0.born) < until).then(|| self.take_number()) {
+            Some(number) if !number.is_multiple_of(SAMPLE_EVERY) => {
+                pass.admitted = Some(Admitted { number, started, sampled: false });
+                Ok(Admission::Granted)
+            }
+            number => self.admit_under_lock(pass, number),
+        }
+    }
+
+    fn poll_wait(&self, pass: &mut CircuitPass, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
+        if let Some(wait) = &mut pass.waiting
+            && let Some(probe_ends) = &mut wait.probe_ends
+        {
+            let outcome = ready!(probe_ends.as_mut().poll(cx));
+            wait.probe_ends = None;
+            outcome?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// The breaker may have opened meanwhile, and time in a queue is not the service's latency.
+    fn readmit(&self, pass: &mut CircuitPass, now: &mut Now) -> Result<(), Stop> {
+        self.finish(pass, Verdict::Unsent);
+        self.refuse_a_wait(self.admit(pass, now)?)
+    }
+
+    #[inline]
+    fn finish(&self, pass: &mut CircuitPass, verdict: Verdict) {
+        pass.waiting = None;
+        if let Some(call) = pass.admitted.take()
+            && (call.sampled || verdict != Verdict::Healthy)
+        {
+            self.record(call, verdict);
+        }
     }
 }
 
@@ -246,7 +396,7 @@ impl Idle for Circuit {
 
 impl fmt::Debug for Circuit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = self.0.locked.0.with(|locked| locked.machine.state());
+        let state = self.0.locked.lock().machine.state();
         f.debug_struct("Circuit")
             .field("name", &self.0.events.name())
             .field("state", &state)

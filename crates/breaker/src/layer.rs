@@ -2,30 +2,32 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use staunch_core::{
-    ByClass, Classifier, Error, Stop, Verdict,
-    stripe::{Lender, Loan},
+    ByClass, Classifier, Error, Stop,
+    gate::{Permit, Verdict},
+    internal::PerThreadArc,
 };
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Circuit, Permit};
+use crate::Circuit;
 
 /// Puts a [`Circuit`] in a stack of layers. Like each of them, it takes and gives
 /// [`Error<E>`], so the stack needs a [`LiftLayer`](staunch_core::LiftLayer) at its bottom.
 #[derive(Clone, Debug)]
 pub struct BreakerLayer<C = ByClass> {
-    circuit: Lender<Circuit>,
+    circuit: Arc<PerThreadArc<Circuit>>,
     classifier: C,
 }
 
 impl BreakerLayer {
     /// Every service that this layer makes shares `circuit`.
     pub fn new(circuit: Circuit) -> Self {
-        Self { circuit: Lender::new(circuit), classifier: ByClass }
+        Self { circuit: Arc::new(PerThreadArc::new(circuit)), classifier: ByClass }
     }
 
     /// Classes whole results with `classifier`, so that an `Ok` can be a failure.
@@ -73,22 +75,22 @@ where
                 return Poll::Ready(readiness);
             }
             // A service that is down is often not ready, and callers must not queue for it.
-            self.refusal = self.layer.circuit.permit().err();
+            self.refusal = self.layer.circuit.get().permit().err();
         }
         if self.refusal.is_some() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: R) -> Self::Future {
-        let permit =
-            self.refusal.take().map_or_else(|| Permit::new(self.layer.circuit.lend()), Err);
-        let stage = match permit {
-            Ok(permit) => {
-                let classifier = self.layer.classifier.clone();
-                Stage::Running { future: self.inner.call(request), permit, classifier }
-            }
-            Err(reason) => Stage::Refused { reason },
-        };
+        let mut permit = Permit::new(self.layer.circuit.get());
+        let stage =
+            match self.refusal.take().map_or_else(|| Circuit::admit_at_once(&mut permit), Err) {
+                Ok(()) => {
+                    let classifier = self.layer.classifier.clone();
+                    Stage::Running { future: self.inner.call(request), permit, classifier }
+                }
+                Err(reason) => Stage::Refused { reason },
+            };
         BreakerFuture { stage }
     }
 }
@@ -104,7 +106,7 @@ pin_project_lite::pin_project! {
 pin_project_lite::pin_project! {
     #[project = StageProjection]
     enum Stage<F, C> {
-        Running { #[pin] future: F, permit: Permit<Loan<Circuit>>, classifier: C },
+        Running { #[pin] future: F, permit: Permit<Arc<Circuit>>, classifier: C },
         Refused { reason: Stop },
     }
 }
@@ -122,7 +124,7 @@ where
             StageProjection::Refused { reason } => Err(Error::refused(*reason)),
             StageProjection::Running { future, permit, classifier } => {
                 let result = ready!(future.poll(cx));
-                permit.settle(Verdict::of(classifier.classify(&result)));
+                permit.finish(Verdict::of(classifier.classify(&result)));
                 result
             }
         })

@@ -11,17 +11,19 @@
 //! # Ok(()) }
 //! ```
 
-mod call;
 mod circuit;
+mod latency;
 mod layer;
 mod machine;
+mod runs;
 mod settings;
+mod sync;
 mod window;
 
-pub use call::{Call, Permit};
-pub use circuit::Circuit;
-#[doc(hidden)]
-pub use circuit::Ticket;
+pub use circuit::{Circuit, CircuitPass};
 pub use layer::{BreakerFuture, BreakerLayer, BreakerService};
 pub use settings::Breaker;
 pub use staunch_core::{Class, Classify, Error, Stop, events::State};
+
+/// Leave for one call, from [`Circuit::permit`].
+pub type Permit = staunch_core::gate::Permit<Circuit>;

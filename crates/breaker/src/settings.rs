@@ -11,15 +11,15 @@ use crate::Circuit;
 
 /// The settings of a circuit breaker.
 ///
-/// By default it opens when half the calls of the last 10 s failed (of at least 20), or 20 in a
-/// row did, and in either case the failures span at least 1 s. It stays open 5 s, then lets one
-/// probe through. Each failed probe doubles the wait, up to 60 s.
+/// By default it opens when half the calls of the last 10 s failed, by more than chance could
+/// explain, or 20 in a row did. In either case the failures must go on for 1 s. It stays open 5 s,
+/// then lets one probe through. Each failed probe doubles the wait, up to 60 s.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Breaker {
     pub(crate) failure_rate: f64,
     pub(crate) window: Span,
-    pub(crate) min_calls: u32,
+    min_calls: Option<u32>,
     pub(crate) consecutive_failures: u32,
     pub(crate) min_span: Duration,
     pub(crate) slow_calls: Option<(Duration, f64)>,
@@ -37,12 +37,27 @@ pub(crate) enum Span {
     Count(u32),
 }
 
+impl Span {
+    /// How often a call is sampled at the least. A time window forgets its calls in these steps.
+    pub(crate) fn step(self) -> Duration {
+        match self {
+            Self::Time(length) => length / 20,
+            Self::Count(_) => Duration::from_millis(500),
+        }
+    }
+
+    /// Whether a window of this span can go on with the buckets of `other`.
+    pub(crate) fn has_buckets_of(self, other: Self) -> bool {
+        self == other || matches!((self, other), (Self::Time(_), Self::Time(_)))
+    }
+}
+
 impl Default for Breaker {
     fn default() -> Self {
         Self {
             failure_rate: 0.5,
             window: Span::Time(Duration::from_secs(10)),
-            min_calls: 20,
+            min_calls: None,
             consecutive_failures: 20,
             // A failover or a restart is often over in less, and retries carry calls across it.
             min_span: Duration::from_secs(1),
@@ -57,6 +72,9 @@ impl Default for Breaker {
 }
 
 impl Breaker {
+    /// The longest that a call waits for a probe's result, which it does only after a lull.
+    pub const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
     /// The default settings.
     pub fn new() -> Self {
         Self::default()
@@ -77,10 +95,13 @@ impl Breaker {
         Self { window: Span::Count(calls), ..self }
     }
 
-    /// The fewest calls in the window for a rate to count. The default is 20. A smaller count
-    /// window needs only to be full.
+    /// The fewest calls in the window for a rate to count. A smaller count window needs only to be
+    /// full.
+    ///
+    /// By default it is 20, and a time window also allows for chance: the fewer calls it has, the
+    /// further above the rate they must be. Setting this takes the rate as it is.
     pub fn min_calls(self, min_calls: u32) -> Self {
-        Self { min_calls, ..self }
+        Self { min_calls: Some(min_calls), ..self }
     }
 
     /// The failures in a row that open it, whatever the rate. The default is 20.
@@ -127,7 +148,7 @@ impl Breaker {
     /// Starts a breaker. `name` is for events.
     ///
     /// # Errors
-    /// A setting makes no sense.
+    /// A count or a time is 0, a rate is not a share, or two settings contradict each other.
     pub fn build(self, name: &str) -> Result<Circuit, SettingError> {
         self.check().map_err(|error| error.of(name))?;
         Ok(Circuit::new(Emitter::with(name, self.listeners.clone()), Some(self)))
@@ -136,7 +157,7 @@ impl Breaker {
     /// Starts a breaker for each key, and keeps up to `capacity` of them.
     ///
     /// # Errors
-    /// A setting makes no sense.
+    /// A count or a time is 0, a rate is not a share, or two settings contradict each other.
     pub fn build_by_key<K: std::hash::Hash + Eq>(
         self,
         name: &str,
@@ -164,7 +185,7 @@ impl Breaker {
                 SettingError::unless((1..=100_000).contains(&calls), "count_window", calls, fix)?;
             }
         }
-        SettingError::if_zero("min_calls", self.min_calls)?;
+        SettingError::if_zero("min_calls", self.min_calls.unwrap_or(1))?;
         SettingError::if_zero("consecutive_failures", self.consecutive_failures)?;
         if let Some((slower_than, rate)) = self.slow_calls {
             SettingError::if_instant("slow_calls.slower_than", slower_than)?;
@@ -187,10 +208,21 @@ impl Breaker {
     }
 
     pub(crate) fn enough_calls(&self) -> u64 {
+        let min_calls = self.min_calls.unwrap_or(20);
         match self.window {
-            Span::Time(_) => self.min_calls.into(),
-            Span::Count(calls) => self.min_calls.min(calls).into(),
+            Span::Time(_) => min_calls.into(),
+            Span::Count(calls) => min_calls.min(calls).into(),
         }
+    }
+
+    /// A number of calls that the user chose is taken at its word.
+    pub(crate) fn allows_for_chance(&self) -> bool {
+        self.min_calls.is_none() && matches!(self.window, Span::Time(_))
+    }
+
+    /// The smallest share of bad calls that can open it.
+    pub(crate) fn lowest_rate(&self) -> f64 {
+        self.slow_calls.map_or(1.0, |(_, rate)| rate).min(self.failure_rate)
     }
 }
 
@@ -204,6 +236,9 @@ impl fmt::Display for Breaker {
             Span::Count(calls) => write!(f, "{calls} calls")?,
         }
         write!(f, " (at least {}) fail", self.enough_calls())?;
+        if self.allows_for_chance() {
+            f.write_str(" beyond chance")?;
+        }
         if let Some((slower_than, rate)) = self.slow_calls {
             write!(f, ", or {}% take over {slower_than:?}", percent(rate))?;
         }

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use loom::thread;
 use staunch_breaker::{Breaker, Circuit, Class, State};
-use staunch_core::tally::{Collector, Mutex, Tally};
-use tokio::{runtime::Builder, time::Instant};
+use tokio::runtime::Builder;
 
 /// Runs `check` under every schedule, with time standing still.
 fn model(check: fn()) {
@@ -18,11 +17,11 @@ fn model(check: fn()) {
     model.check(check);
 }
 
-/// A breaker that two failures in a row open, busy enough that successes skip its lock.
+/// A breaker that two failures in a row open, past the first call, which is sampled under its lock.
 fn busy_circuit() -> Circuit {
     let settings = Breaker::new().consecutive_failures(2).min_span(Duration::ZERO);
     let circuit = settings.min_calls(u32::MAX).build("model").unwrap();
-    (0..2).for_each(|_| circuit.permit().unwrap().success());
+    circuit.permit().unwrap().success();
     circuit
 }
 
@@ -35,24 +34,6 @@ fn fail(circuit: &Circuit) {
 fn beside<T: 'static>(circuit: &Circuit, step: fn(&Circuit) -> T) -> thread::JoinHandle<T> {
     let circuit = circuit.clone();
     thread::spawn(move || step(&circuit))
-}
-
-#[test]
-fn each_success_is_collected_exactly_once() {
-    model(|| {
-        let shared = std::sync::Arc::new((Tally::default(), Mutex::new(Collector::default())));
-        let collect = |(tally, collector): &(Tally, Mutex<Collector>)| {
-            collector.with(|collector| collector.collect(tally, Instant::now()).0)
-        };
-        let threads = [shared.clone(), shared.clone()].map(|shared| {
-            thread::spawn(move || {
-                shared.0.add();
-                collect(&shared)
-            })
-        });
-        let collected: u64 = threads.map(|thread| thread.join().unwrap()).iter().sum();
-        assert_eq!(collected + collect(&shared), 2);
-    });
 }
 
 #[test]
@@ -101,5 +82,15 @@ fn of_two_racing_moves_the_lock_free_path_and_watchers_follow_the_later() {
         other.join().unwrap();
         assert_eq!(circuit.permit().is_ok(), circuit.state() == State::Disabled);
         assert_eq!(*circuit.watch().borrow(), circuit.state());
+    });
+}
+
+#[test]
+fn a_key_that_is_added_while_its_breaker_is_forced_open_is_forced_too() {
+    model(|| {
+        let circuit = busy_circuit();
+        let other = beside(&circuit, Circuit::for_key);
+        circuit.force_open();
+        assert_eq!(other.join().unwrap().state(), State::ForcedOpen);
     });
 }

@@ -21,7 +21,7 @@ pub(crate) struct Backlog {
 
 #[derive(Default)]
 struct State {
-    /// Numbers each debt, so that a try which began before it cannot pay it.
+    /// Numbers each invalidation, so that a try which began before it cannot clear it.
     serial: u64,
     /// The shared tier is not trusted for these keys.
     failed: HashMap<Key, u64>,

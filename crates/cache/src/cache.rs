@@ -22,8 +22,8 @@ use crate::{
     entry::Entry,
     filter::Filter,
     hot::{Heat, Tracker},
+    loader_permits::LoaderPermits,
     local::Local,
-    seats::Seats,
     shared::{Key, SharedTier},
     stats::{Telemetry, Tier},
 };
@@ -43,7 +43,7 @@ pub(crate) struct Inner<V> {
     pub filter: Arc<dyn Filter>,
     pub backlog: Backlog,
     pub telemetry: Telemetry,
-    pub running_loads: Seats,
+    pub running_loads: LoaderPermits,
     pub admitted_loads: Semaphore,
     /// An entry tells the tracker of its reads this many at a time, to spare it the lock.
     reads_per_count: u32,
@@ -161,7 +161,7 @@ impl<V: Cacheable> Inner<V> {
             local: Local::new(settings.local_capacity, longest_life),
             backlog: Backlog::default(),
             telemetry: Telemetry::new(events),
-            running_loads: Seats::new(max_loads),
+            running_loads: LoaderPermits::new(max_loads),
             admitted_loads: Semaphore::new(max_loads + MAX_WAITING_LOADS),
             reads_per_count: (settings.hot_threshold / 64).clamp(1, 16).next_power_of_two(),
             runtime: Handle::current(),

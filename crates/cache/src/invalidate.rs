@@ -55,10 +55,11 @@ impl<V: Cacheable> Cache<V> {
         let _ = self.0.invalidate(scope, None).await;
         // An update that is dropped may still commit a moment later.
         let again = self.0.settings.second_invalidation;
-        let mut debt = Debt::new(&self.0, scope, again.or(Some(SECOND_INVALIDATION)));
+        let mut invalidation =
+            PendingInvalidation::new(&self.0, scope, again.or(Some(SECOND_INVALIDATION)));
         let output = update().await;
-        debt.again = again;
-        let _ = debt.pay().await;
+        invalidation.again = again;
+        let _ = invalidation.send().await;
         output
     }
 
@@ -83,26 +84,26 @@ pub(crate) fn cacheable(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<
 
 /// An invalidation that takes effect in this process when dropped, and goes to the backlog then
 /// unless it has landed.
-struct Debt<'a, V: Cacheable> {
+struct PendingInvalidation<'a, V: Cacheable> {
     cache: &'a Arc<Inner<V>>,
     scope: Scope<'a>,
     again: Option<Duration>,
     landed: bool,
 }
 
-impl<'a, V: Cacheable> Debt<'a, V> {
+impl<'a, V: Cacheable> PendingInvalidation<'a, V> {
     fn new(cache: &'a Arc<Inner<V>>, scope: Scope<'a>, again: Option<Duration>) -> Self {
         Self { cache, scope, again, landed: false }
     }
 
-    async fn pay(mut self) -> Result<(), StoreError> {
+    async fn send(mut self) -> Result<(), StoreError> {
         self.cache.send(self.scope, Urgency::Guarded).await?;
         self.landed = true;
         Ok(())
     }
 }
 
-impl<V: Cacheable> Drop for Debt<'_, V> {
+impl<V: Cacheable> Drop for PendingInvalidation<'_, V> {
     fn drop(&mut self) {
         if !self.landed {
             // Before forgetting, so that the next reader already distrusts the shared tier.
@@ -121,7 +122,7 @@ impl<V: Cacheable> Inner<V> {
         scope: Scope<'_>,
         again: Option<Duration>,
     ) -> Result<(), StoreError> {
-        Debt::new(self, scope, again).pay().await
+        PendingInvalidation::new(self, scope, again).send().await
     }
 
     async fn send(&self, scope: Scope<'_>, urgency: Urgency) -> Result<(), StoreError> {

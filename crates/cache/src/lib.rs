@@ -27,13 +27,13 @@ mod error;
 mod filter;
 mod hot;
 mod invalidate;
+mod loader_permits;
 mod local;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod read;
 #[cfg(feature = "redis")]
 mod redis;
-mod seats;
 mod shared;
 mod stats;
 mod warm;

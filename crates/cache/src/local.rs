@@ -1,9 +1,9 @@
-//! The in-process tier, and the one flight that each missing key may have.
+//! The in-process tier, and the one shared load that each missing key may have.
 //!
-//! A flight is this process's lease on a key. Both of these happen under the key's shard lock:
+//! A shared load is this process's lease on a key. Both of these happen under the key's shard lock:
 //!
-//! 1. An entry is inserted only by the flight that is registered for its key.
-//! 2. Forgetting a key removes its entry and unregisters its flight.
+//! 1. An entry is inserted only by the shared load that is registered for its key.
+//! 2. Forgetting a key removes its entry and unregisters its shared load.
 //!
 //! So nothing that was read before a key was forgotten is stored afterwards, and no later caller
 //! joins that read.
@@ -31,29 +31,29 @@ const ENTRY_OVERHEAD_BYTES: usize = 400;
 /// An entry, or the loader's error.
 pub(crate) type Outcome<V> = Result<Arc<Entry<V>>, Arc<dyn Any + Send + Sync>>;
 /// Closes with no outcome if its leader gives up.
-pub(crate) type Flight<V> = watch::Receiver<Option<Outcome<V>>>;
-type Shard<V> = Mutex<HashMap<Arc<str>, Flight<V>>>;
+pub(crate) type SharedLoad<V> = watch::Receiver<Option<Outcome<V>>>;
+type Shard<V> = Mutex<HashMap<Arc<str>, SharedLoad<V>>>;
 
 pub(crate) struct Local<V> {
     entries: moka::sync::Cache<Arc<str>, Arc<Entry<V>>, RandomState>,
     /// Weak, so that moka alone decides what takes up memory.
     shortcuts: Box<[RwLock<Weak<Entry<V>>>]>,
-    flights: [Shard<V>; SHARDS],
+    loads: [Shard<V>; SHARDS],
     hasher: RandomState,
 }
 
 pub(crate) enum Role<'a, V> {
     Hit(Arc<Entry<V>>),
-    Follow(Flight<V>),
+    Follow(SharedLoad<V>),
     Lead(Ticket<'a, V>),
 }
 
-/// The duty to end a flight. Dropping it lets a follower take over.
+/// The duty to end a shared load. Dropping it lets a follower take over.
 pub(crate) struct Ticket<'a, V> {
     pub key: Arc<str>,
     shard: &'a Shard<V>,
     outcome: watch::Sender<Option<Outcome<V>>>,
-    flight: Option<Flight<V>>,
+    load: Option<SharedLoad<V>>,
 }
 
 impl<V: Cacheable> Local<V> {
@@ -70,7 +70,7 @@ impl<V: Cacheable> Local<V> {
         Self {
             entries,
             shortcuts: (0..SHORTCUTS).map(|_| RwLock::default()).collect(),
-            flights: std::array::from_fn(|_| Mutex::default()),
+            loads: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::new(),
         }
     }
@@ -96,27 +96,27 @@ impl<V: Cacheable> Local<V> {
     }
 
     fn shard(&self, key: &str) -> &Shard<V> {
-        &self.flights[self.hasher.hash_one(key) as usize % SHARDS]
+        &self.loads[self.hasher.hash_one(key) as usize % SHARDS]
     }
 
-    /// Follows the key's flight, or starts one unless an entry is fresh at `now`. With no `now`,
+    /// Follows the key's shared load, or starts one unless an entry is fresh at `now`. With no `now`,
     /// no entry will do.
     pub fn join(&self, key: &str, now: Option<Instant>) -> Role<'_, V> {
         let shard = self.shard(key);
-        let mut flights = shard.lock();
-        // Under the lock, so that a flight which has just ended is not flown again.
+        let mut loads = shard.lock();
+        // Under the lock, so that a shared load which has just ended is not run again.
         if let Some(entry) = now.and_then(|now| self.get(key).filter(|e| now < e.fresh_until)) {
             return Role::Hit(entry);
         }
-        if let Some(flight) = flights.get(key) {
-            return Role::Follow(flight.clone());
+        if let Some(load) = loads.get(key) {
+            return Role::Follow(load.clone());
         }
-        let (key, (outcome, flight)) = (Arc::<str>::from(key), watch::channel(None));
-        flights.insert(Arc::clone(&key), flight.clone());
-        Role::Lead(Ticket { key, shard, outcome, flight: Some(flight) })
+        let (key, (outcome, load)) = (Arc::<str>::from(key), watch::channel(None));
+        loads.insert(Arc::clone(&key), load.clone());
+        Role::Lead(Ticket { key, shard, outcome, load: Some(load) })
     }
 
-    /// Ends a flight with an entry. If `keep`, it is stored unless the key was forgotten meanwhile.
+    /// Ends a shared load with an entry. If `keep`, it is stored unless the key was forgotten meanwhile.
     pub fn land(&self, mut ticket: Ticket<'_, V>, entry: &Arc<Entry<V>>, keep: bool) {
         ticket.unregister(|| {
             *self.shortcut(&entry.key).write() = Weak::new();
@@ -130,22 +130,22 @@ impl<V: Cacheable> Local<V> {
     }
 
     pub fn forget(&self, key: &str) {
-        let mut flights = self.shard(key).lock();
-        flights.remove(key);
+        let mut loads = self.shard(key).lock();
+        loads.remove(key);
         *self.shortcut(key).write() = Weak::new();
         self.entries.invalidate(key);
     }
 
     pub fn forget_all(&self) {
-        let mut shards = self.flights.each_ref().map(Mutex::lock);
-        shards.iter_mut().for_each(|flights| flights.clear());
+        let mut shards = self.loads.each_ref().map(Mutex::lock);
+        shards.iter_mut().for_each(|loads| loads.clear());
         self.shortcuts.iter().for_each(|shortcut| *shortcut.write() = Weak::new());
         self.entries.invalidate_all();
     }
 }
 
 impl<V> Ticket<'_, V> {
-    /// Ends a flight with the loader's error.
+    /// Ends a shared load with the loader's error.
     pub fn fail(mut self, error: Arc<dyn Any + Send + Sync>) {
         self.unregister(|| {});
         self.tell(Err(error));
@@ -157,10 +157,10 @@ impl<V> Ticket<'_, V> {
     }
 
     fn unregister(&mut self, if_still_registered: impl FnOnce()) {
-        let Some(own) = self.flight.take() else { return };
-        let mut flights = self.shard.lock();
-        if flights.get(&self.key).is_some_and(|flight| flight.same_channel(&own)) {
-            flights.remove(&self.key);
+        let Some(own) = self.load.take() else { return };
+        let mut loads = self.shard.lock();
+        if loads.get(&self.key).is_some_and(|load| load.same_channel(&own)) {
+            loads.remove(&self.key);
             if_still_registered();
         }
     }

@@ -1,6 +1,6 @@
 //! A read that memory cannot answer, for one key or for many.
 //!
-//! For each key a caller either leads the process's flight or follows it. It ends the flights that
+//! For each key a caller either leads the process's shared load or follows it. It ends the shared loads that
 //! it leads before it waits for any other, so callers with overlapping keys cannot deadlock.
 
 use std::{sync::Arc, time::Duration};
@@ -37,7 +37,7 @@ where
     type Loading = F;
 }
 
-/// A flight that this caller leads.
+/// A shared load that this caller leads.
 struct Lead<'a, V> {
     /// The key's place among the answers. If that is already filled, this is a refresh.
     index: usize,
@@ -73,7 +73,7 @@ impl<V: Cacheable> Inner<V> {
         let started = Instant::now();
         let limit = Deadline::at(started + self.settings.timeout);
         let resolving =
-            self.running_loads.step_out_for(self.resolve(keys, answers, due, started, load));
+            self.running_loads.released_during(self.resolve(keys, answers, due, started, load));
         let error = match limit.run(resolving).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => error,
@@ -110,15 +110,15 @@ impl<V: Cacheable> Inner<V> {
             for (index, answer) in answers.iter_mut().enumerate().filter(|(_, a)| a.is_none()) {
                 match self.local.join(keys[index], Some(started)) {
                     Role::Hit(entry) => self.answer(answer, entry, Tier::Local),
-                    Role::Follow(flight) => follows.push((index, flight)),
+                    Role::Follow(load) => follows.push((index, load)),
                     Role::Lead(ticket) => {
                         leads.push(Lead { index, ticket, unwanted: None, token: None })
                     }
                 }
             }
             self.lead(leads, answers, &mut load).await?;
-            for (index, mut flight) in follows {
-                let outcome = flight.wait_for(Option::is_some).await.ok().and_then(|o| o.clone());
+            for (index, mut load) in follows {
+                let outcome = load.wait_for(Option::is_some).await.ok().and_then(|o| o.clone());
                 match outcome {
                     // A slow load may have missed an invalidation that this read must see.
                     Some(Ok(entry))
@@ -137,7 +137,7 @@ impl<V: Cacheable> Inner<V> {
         Ok(())
     }
 
-    /// Ends each flight with an entry from the shared tier or from the loader.
+    /// Ends each shared load with an entry from the shared tier or from the loader.
     async fn lead<E: Send + Sync + 'static>(
         &self,
         mut leads: Vec<Lead<'_, V>>,
@@ -242,7 +242,7 @@ impl<V: Cacheable> Inner<V> {
         rest
     }
 
-    /// Ends a flight with a stored entry, or gives it back if the entry cannot be read.
+    /// Ends a shared load with a stored entry, or gives it back if the entry cannot be read.
     fn adopt<'a>(
         &self,
         mut lead: Lead<'a, V>,

@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use staunch_core::{
     events::{Emitter, What},
-    stripe::Padded,
+    internal::Padded,
 };
 use thread_local::ThreadLocal;
 
@@ -71,7 +71,7 @@ impl Telemetry {
         // Only this thread writes it, which spares a locked instruction.
         let count = &self.reads.get_or_default().0[tier as usize];
         count.store(count.load(Relaxed) + 1, Relaxed);
-        if self.events.is_heard() {
+        if self.events.has_listeners() {
             self.events.emit(What::CacheRead { tier: TIER_NAMES[tier as usize] });
         }
     }

@@ -80,6 +80,8 @@ pub struct Failure {
     pub may_have_taken_effect: bool,
     /// Whether a policy has already given up on this, so that an outer one must not retry it.
     pub given_up: bool,
+    /// Whether the server said not to retry. Even `Retry::forever` obeys that.
+    pub retry_forbidden: bool,
     /// Whether it arose in this process, and so says nothing of the service's health.
     pub local: bool,
     /// Whether the server only said that it is still working on an earlier attempt. Asking again
@@ -88,10 +90,16 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Marks this as not to be retried.
+    /// Marks this as not to be retried, because a policy has given up on it.
     #[must_use]
     pub fn given_up(self) -> Self {
         Self { given_up: true, ..self }
+    }
+
+    /// Marks this as not to be retried, because the server said so.
+    #[must_use]
+    pub fn retry_forbidden(self) -> Self {
+        Self { given_up: true, retry_forbidden: true, ..self }
     }
 
     /// Marks this as having arisen in this process.
@@ -109,8 +117,14 @@ impl Failure {
 
 impl From<Class> for Failure {
     fn from(class: Class) -> Self {
-        let may_have_taken_effect = class.may_have_taken_effect();
-        Self { class, may_have_taken_effect, given_up: false, local: false, in_progress: false }
+        Self {
+            class,
+            may_have_taken_effect: class.may_have_taken_effect(),
+            given_up: false,
+            retry_forbidden: false,
+            local: false,
+            in_progress: false,
+        }
     }
 }
 

@@ -19,7 +19,6 @@ pub trait Classifier<T, E> {
     fn classify(&self, result: &Result<T, E>) -> Option<Failure>;
 
     /// False for a success that never called the service, and so shows nothing of its health.
-    #[doc(hidden)]
     #[inline]
     fn reached_service(&self, _value: &T) -> bool {
         true

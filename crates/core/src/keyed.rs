@@ -1,12 +1,13 @@
 //! One value for each key, in bounded memory.
 
 use std::{
+    any::Any,
     borrow::Borrow,
     collections::HashMap,
     fmt,
     hash::Hash,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -87,6 +88,18 @@ impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
     {
         let map = self.0.map.read();
         map.entries.iter().map(|(key, entry)| (key.clone(), entry.value.clone())).collect()
+    }
+}
+
+impl<K: Send + Sync + 'static, V: Send + Sync + 'static> Keyed<K, V> {
+    /// A handle that names neither type, and keeps nothing alive.
+    pub fn downgrade(&self) -> Weak<dyn Any + Send + Sync> {
+        Arc::<Shared<K, V>>::downgrade(&self.0)
+    }
+
+    /// The map behind a handle from [`downgrade`](Self::downgrade), if it has these types.
+    pub fn downcast(handle: Arc<dyn Any + Send + Sync>) -> Option<Self> {
+        handle.downcast().ok().map(Self)
     }
 }
 

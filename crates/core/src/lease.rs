@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::{Deadline, deadline::later};
+use crate::{Deadline, internal::later};
 
 /// The random token that tells a lease's owner from every other. It prints as 32 hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,6 +3,7 @@
 //! - [`Class`] says what a failure means, and a [`Classifier`] finds it in a call's result.
 //! - [`Error`] is the one flat error, and [`Stop`] is why staunch ended a call.
 //! - [`Deadline`] says how long the caller will wait.
+//! - A [`gate`] lets attempts in or refuses them, as a breaker or a limit does.
 //! - [`events`] tells listeners, `tracing` and `metrics` what happened.
 //!
 //! Applications depend on the `staunch` crate, which re-exports these. What is hidden from this
@@ -13,10 +14,14 @@ mod classifier;
 pub mod deadline;
 mod error;
 pub mod events;
+pub mod gate;
+#[doc(hidden)]
+pub mod internal;
 mod keyed;
 #[doc(hidden)]
 pub mod lease;
 mod lift;
+mod nested;
 #[cfg(feature = "http")]
 #[doc(hidden)]
 pub mod problem;
@@ -24,13 +29,8 @@ mod setting;
 #[cfg(feature = "tonic")]
 mod status;
 mod stop;
-#[doc(hidden)]
-pub mod stripe;
-#[doc(hidden)]
-pub mod tally;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod verdict;
 #[doc(hidden)]
 pub mod wait;
 
@@ -39,11 +39,8 @@ pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;
 pub use error::{BoxError, Boxed, Error};
 pub use keyed::{Idle, Keyed};
-#[doc(hidden)]
-pub use lift::take_ready;
 pub use lift::{Lift, LiftFuture, LiftLayer};
+pub use nested::NestedCalls;
 pub use setting::SettingError;
 pub use stop::{KeyRefusal, Stop};
 pub use tokio_util::sync::CancellationToken;
-#[doc(hidden)]
-pub use verdict::Verdict;

@@ -85,7 +85,6 @@ impl<T, E, F: Future<Output = Result<T, E>>, C: Classifier<T, E>> Future for Lif
 
 /// Takes a service that has been made ready, and leaves a clone. A clone is not ready, so a request
 /// that is sent later must take the original with it.
-#[doc(hidden)]
 pub fn take_ready<S: Clone>(service: &mut S) -> S {
     let clone = service.clone();
     std::mem::replace(service, clone)

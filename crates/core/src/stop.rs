@@ -11,7 +11,7 @@ pub enum Stop {
     /// Every allowed attempt failed.
     #[error("every allowed attempt failed")]
     AttemptsExhausted,
-    /// Too many retries have failed of late for another to be worth its load.
+    /// The service showed no sign of working, or too many retries have failed of late.
     #[error("the retry budget is spent")]
     BudgetExhausted,
     /// The attempt may have taken effect, and the call is not marked idempotent.
@@ -23,6 +23,9 @@ pub enum Stop {
     /// A policy inside the attempt had already given up.
     #[error("not retried, because an inner policy gave up")]
     InnerGaveUp,
+    /// The server said not to retry.
+    #[error("not retried, because the server said not to")]
+    RetryForbidden,
     /// The server's hint is beyond the deadline, or beyond the longest accepted.
     #[error("the server asked for a wait of {retry_after:?}, which is too long")]
     #[non_exhaustive]
@@ -44,6 +47,13 @@ pub enum Stop {
     #[non_exhaustive]
     CircuitOpen {
         /// When the breaker may next admit a call.
+        retry_after: Duration,
+    },
+    /// The server has told every call to wait, so this one was not sent.
+    #[error("not sent, because the server asked for a wait; come back in {retry_after:.1?}")]
+    #[non_exhaustive]
+    Paused {
+        /// What is left of the server's hint.
         retry_after: Duration,
     },
     /// The rate limit is used up.
@@ -100,6 +110,11 @@ impl Stop {
         Self::CircuitOpen { retry_after }
     }
 
+    /// [`Stop::Paused`].
+    pub fn paused(retry_after: Duration) -> Self {
+        Self::Paused { retry_after }
+    }
+
     /// [`Stop::RateLimited`].
     pub fn rate_limited(retry_after: Duration) -> Self {
         Self::RateLimited { retry_after }
@@ -115,6 +130,7 @@ impl Stop {
         match self {
             Self::RetryAfterTooLong { retry_after }
             | Self::CircuitOpen { retry_after }
+            | Self::Paused { retry_after }
             | Self::RateLimited { retry_after } => Some(retry_after),
             Self::AtCapacity { retry_after } => retry_after,
             _ => None,
@@ -129,11 +145,13 @@ impl Stop {
             Self::NotIdempotent => "not_idempotent",
             Self::NotRepeatable => "not_repeatable",
             Self::InnerGaveUp => "inner_gave_up",
+            Self::RetryForbidden => "retry_forbidden",
             Self::RetryAfterTooLong { .. } => "retry_after_too_long",
             Self::DeadlineExceeded => "deadline_exceeded",
             Self::AttemptTimedOut => "attempt_timed_out",
             Self::Cancelled => "cancelled",
             Self::CircuitOpen { .. } => "circuit_open",
+            Self::Paused { .. } => "paused",
             Self::RateLimited { .. } => "rate_limited",
             Self::AtCapacity { .. } => "at_capacity",
             Self::Idempotency(KeyRefusal::InvalidKey) => "invalid_key",
@@ -164,8 +182,9 @@ impl Classify for Stop {
             | Self::NotRepeatable
             | Self::InnerGaveUp
             | Self::RetryAfterTooLong { .. } => Failure::from(Class::Uncertain).given_up(),
+            Self::RetryForbidden => Failure::from(Class::Uncertain).retry_forbidden(),
             Self::Cancelled => refusal(Class::Uncertain),
-            Self::CircuitOpen { .. } | Self::AtCapacity { .. } => {
+            Self::CircuitOpen { .. } | Self::Paused { .. } | Self::AtCapacity { .. } => {
                 refusal(Class::Overloaded { retry_after }).in_doubt(false)
             }
             Self::RateLimited { .. } => refusal(Class::Throttled { retry_after }),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Deadline, Stop};
+use crate::{Deadline, Stop, deadline::within_current};
 
 /// Pauses between looks at something that another process will change. They grow by half each
 /// time, with jitter, so a short wait ends promptly and a long one adds little load.
@@ -33,7 +33,7 @@ impl Pauses {
         }
         let pause = rand::random_range(self.next / 2..=self.next).min(left);
         self.next = self.next.saturating_add(self.next / 2).min(self.longest);
-        Deadline::never().run(sleep(pause)).await?;
+        within_current(sleep(pause)).await?;
         Ok(true)
     }
 }

@@ -58,7 +58,11 @@ impl<T> Classifier<T, Status> for Statuses {
         };
         let failure =
             Failure::from(class).in_doubt(in_doubt || status.metadata().contains_key(EFFECT));
-        Some(if pushback.is_some() && retry_after.is_none() { failure.given_up() } else { failure })
+        Some(if pushback.is_some() && retry_after.is_none() {
+            failure.retry_forbidden()
+        } else {
+            failure
+        })
     }
 
     fn kind(&self, result: &Result<T, Status>) -> Option<Kind> {

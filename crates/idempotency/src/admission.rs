@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use staunch_core::Deadline;
 use staunch_core::events::What;
+use staunch_core::{Deadline, deadline::within_current};
 use tokio::time::Instant;
 
 use crate::codec::Codec;
@@ -53,7 +53,7 @@ pub(crate) async fn admit<T, C: Codec<T>>(
 ) -> Result<Admission<T>, Error> {
     let id = idempotency.record_id(key)?;
     let mut bid = Ownership::new(idempotency, id, key.fingerprint());
-    let in_the_way = Deadline::never().run(bid.claim()).await.map_err(Error::Stopped)??;
+    let in_the_way = within_current(bid.claim()).await.map_err(Error::Stopped)??;
     let answer = match in_the_way {
         None => None,
         Some(Record { fingerprint, state: State::Done(payload), .. })
@@ -105,7 +105,7 @@ impl<R, C> Duplicate<'_, R, C> {
         C: Codec<T>,
     {
         let (idempotency, id) = (self.bid.idempotency.clone(), self.bid.id.clone());
-        let seat = idempotency.0.rooms.enter(&id);
+        let waiter = idempotency.0.waiters.enter(&id);
         let mut waited = false;
         let mut was_running;
         let ending = loop {
@@ -119,7 +119,7 @@ impl<R, C> Duplicate<'_, R, C> {
                 Err(error) => break Err(error),
             };
             if wait {
-                seat.pause(self.wait_until).await;
+                waiter.pause(self.wait_until).await;
                 waited = true;
             }
             match self.bid.claim().await {
@@ -135,7 +135,7 @@ impl<R, C> Duplicate<'_, R, C> {
             error => error,
         });
         if waited {
-            idempotency.0.rooms.wake(&id);
+            idempotency.0.waiters.wake(&id);
         }
         ending
     }

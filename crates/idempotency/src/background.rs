@@ -80,7 +80,7 @@ pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
             reply = send().await;
         }
         match reply {
-            Ok(Reply::Applied) => idempotency.0.rooms.wake(&id),
+            Ok(Reply::Applied) => idempotency.0.waiters.wake(&id),
             Ok(Reply::Refused(_)) => {}
             Err(_) => idempotency.emit(What::StoreFailed { operation: "give_up" }),
         }

@@ -1,6 +1,8 @@
 //! One call, with its options.
 
-use staunch_core::{ByClass, ByError, Class, Classifier, Deadline, Failure, Stop};
+use staunch_core::{
+    ByClass, ByError, Class, Classifier, Deadline, Failure, Stop, deadline::within_current,
+};
 use tracing::Instrument;
 
 use crate::admission::{Admission, OnDoubt, Options, admit};
@@ -55,14 +57,20 @@ impl<T, E, J: Classifier<T, E>> Classifier<T, E> for Classified<J> {
 pub struct Call<J = Unclassified, R = NoRecovery, C = Serde> {
     pub(crate) idempotency: Idempotency,
     pub(crate) options: Options,
-    pub(crate) judge: J,
+    pub(crate) classifier: J,
     pub(crate) hook: R,
     pub(crate) codec: C,
 }
 
 impl<J> Call<J> {
-    pub(crate) fn new(idempotency: Idempotency, judge: J) -> Self {
-        Self { idempotency, options: Options::default(), judge, hook: NoRecovery, codec: Serde }
+    pub(crate) fn new(idempotency: Idempotency, classifier: J) -> Self {
+        Self {
+            idempotency,
+            options: Options::default(),
+            classifier,
+            hook: NoRecovery,
+            codec: Serde,
+        }
     }
 }
 
@@ -74,7 +82,7 @@ impl<R, C> Call<Unclassified, R, C> {
     /// shipment follows a real charge.
     pub fn all_or_nothing(mut self) -> Call<ByClass, R, C> {
         self.options.all_or_nothing = true;
-        self.with_judge(ByClass)
+        self.with_classifier(ByClass)
     }
 }
 
@@ -88,20 +96,20 @@ impl<J, R, C> Call<Classified<J>, R, C> {
 }
 
 impl<J, R, C> Call<J, R, C> {
-    pub(crate) fn with_judge<K>(self, judge: K) -> Call<K, R, C> {
+    pub(crate) fn with_classifier<K>(self, classifier: K) -> Call<K, R, C> {
         let Self { idempotency, options, hook, codec, .. } = self;
-        Call { idempotency, options, judge, hook, codec }
+        Call { idempotency, options, classifier, hook, codec }
     }
 
     pub(crate) fn with_hook<H>(self, on_doubt: OnDoubt, hook: H) -> Call<J, H, C> {
-        let Self { idempotency, options, judge, codec, .. } = self;
-        Call { idempotency, options: Options { on_doubt, ..options }, judge, hook, codec }
+        let Self { idempotency, options, classifier, codec, .. } = self;
+        Call { idempotency, options: Options { on_doubt, ..options }, classifier, hook, codec }
     }
 
     /// Finds failures in the whole result. A failure inside an `Ok` goes to the caller and is not
     /// stored; the record is left as after an error.
     pub fn classify<K>(self, classifier: K) -> Call<Classified<K>, R, C> {
-        self.with_judge(Classified(classifier))
+        self.with_classifier(Classified(classifier))
     }
 
     /// Classes an error that does not implement `Classify`, for `all_or_nothing`.
@@ -135,8 +143,8 @@ impl<J, R, C> Call<J, R, C> {
 
     /// Stores the result in another format.
     pub fn codec<D>(self, codec: D) -> Call<J, R, D> {
-        let Self { idempotency, options, judge, hook, .. } = self;
-        Call { idempotency, options, judge, hook, codec }
+        let Self { idempotency, options, classifier, hook, .. } = self;
+        Call { idempotency, options, classifier, hook, codec }
     }
 
     /// Runs `work` unless this key has run before, in which case it gives that run's result.
@@ -172,7 +180,7 @@ impl<J, R, C> Call<J, R, C> {
         R: Recover<T>,
         C: Codec<T>,
     {
-        let Self { idempotency, options, judge, hook, codec } = self;
+        let Self { idempotency, options, classifier, hook, codec } = self;
         let owner = match admit(idempotency, key, options, hook, &codec, || ())
             .await
             .map_err(Error::widen)?
@@ -180,7 +188,7 @@ impl<J, R, C> Call<J, R, C> {
             Admission::Owner(owner) => owner,
             Admission::Answered(outcome) => return Ok(outcome),
         };
-        owner.run(work, judge, options.all_or_nothing, codec).await
+        owner.run(work, classifier, options.all_or_nothing, codec).await
     }
 
     /// Like [`run_with`](Self::run_with), but the work is a task of its own, which finishes and is
@@ -203,7 +211,7 @@ impl<J, R, C> Call<J, R, C> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        let Self { idempotency, options, judge, hook, codec } = self;
+        let Self { idempotency, options, classifier, hook, codec } = self;
         let owner = match admit(idempotency, key, options, hook, &codec, || ())
             .await
             .map_err(Error::widen)?
@@ -211,14 +219,14 @@ impl<J, R, C> Call<J, R, C> {
             Admission::Owner(owner) => owner,
             Admission::Answered(outcome) => return Ok(outcome),
         };
-        detach(owner, work, judge, options.all_or_nothing, codec).await
+        detach(owner, work, classifier, options.all_or_nothing, codec).await
     }
 }
 
 pub(crate) async fn detach<T, E, F>(
     owner: Ownership,
     work: impl FnOnce(Claim) -> F + Send + 'static,
-    judge: impl Classifier<T, E> + Send + 'static,
+    classifier: impl Classifier<T, E> + Send + 'static,
     all_or_nothing: bool,
     codec: impl Codec<T> + Send + 'static,
 ) -> Result<Outcome<T>, Error<E>>
@@ -235,11 +243,11 @@ where
     };
     let task = async move {
         let work = |claim: Claim| claim.clone().scope(async move { work(claim).await });
-        let outcome = limit.run(owner.run(work, judge, all_or_nothing, codec)).await;
+        let outcome = limit.run(owner.run(work, classifier, all_or_nothing, codec)).await;
         drop(place);
         outcome
     };
-    match Deadline::never().run(tokio::spawn(task.in_current_span())).await {
+    match within_current(tokio::spawn(task.in_current_span())).await {
         Ok(Ok(Ok(outcome))) => outcome,
         Ok(Ok(Err(reason))) | Err(reason) => Err(Error::Stopped(reason)),
         Ok(Err(ended)) => match ended.try_into_panic() {

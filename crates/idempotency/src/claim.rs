@@ -77,7 +77,7 @@ impl Claim {
         .await
     }
 
-    /// Says whether this is news.
+    /// Marks the lease lost. Returns true the first time.
     pub(crate) fn lose(&self) -> bool {
         self.0.lost.set(()).is_ok()
     }

@@ -8,14 +8,14 @@ use futures_util::future::poll_immediate;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use staunch_core::events::{Emitter, Event, What};
-use staunch_core::{ByClass, Deadline};
+use staunch_core::{ByClass, Deadline, deadline::within_current};
 
 use crate::background::Background;
 use crate::codec::{Codec, CodecError, Serde};
 use crate::key::{self, MAX_NAME_LEN};
 use crate::settings::{LONGEST, Settings};
 use crate::store::{Payload, RecordId, Reply, Step};
-use crate::waiting::Rooms;
+use crate::waiting::Waiters;
 use crate::{Call, Claim, Doubt, Error, Key, NoRecovery, Outcome, Store, StoreError, Unclassified};
 
 /// Runs one kind of work at most once for each [`Key`]. Cheap to clone.
@@ -30,7 +30,7 @@ pub(crate) struct Inner {
     pub(crate) prefix: String,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) events: Emitter,
-    pub(crate) rooms: Arc<Rooms>,
+    pub(crate) waiters: Arc<Waiters>,
     pub(crate) background: Arc<Background>,
 }
 
@@ -42,7 +42,7 @@ impl Idempotency {
             prefix: RecordId::prefix(name.as_ref()),
             store: Arc::new(store),
             events: Emitter::new(name.as_ref()),
-            rooms: Arc::default(),
+            waiters: Arc::default(),
             background: Arc::default(),
         }))
     }
@@ -186,10 +186,7 @@ impl Idempotency {
             Some(reply) => reply,
             None => {
                 let limit = Deadline::after(self.0.settings.store_timeout);
-                limit
-                    .detach(Deadline::never().run(reply))
-                    .await
-                    .unwrap_or(Err(StoreError::TimedOut))
+                limit.detach(within_current(reply)).await.unwrap_or(Err(StoreError::TimedOut))
             }
         };
         reply.inspect_err(|_| self.emit(What::StoreFailed { operation: step.action.name() }))

@@ -76,7 +76,7 @@ impl<K, J, R, C> IdempotencyLayer<K, J, R, C> {
     /// See [`Call::classify`]. The classifier sees a `Result<Response, staunch::Error<E>>`, and
     /// cannot take away the doubt that such an error carries.
     pub fn classify<L>(self, classifier: L) -> IdempotencyLayer<K, L, R, C> {
-        IdempotencyLayer { key: self.key, call: self.call.with_judge(Arc::new(classifier)) }
+        IdempotencyLayer { key: self.key, call: self.call.with_classifier(Arc::new(classifier)) }
     }
 
     /// See [`Call::recover`]. This hook also sees the duplicate request.
@@ -194,9 +194,9 @@ where
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let mut inner = staunch_core::take_ready(&mut self.inner);
+        let mut inner = staunch_core::internal::take_ready(&mut self.inner);
         let key = (self.layer.key)(&request);
-        let Call { idempotency, options, judge, hook, codec } = self.layer.call.clone();
+        let Call { idempotency, options, classifier, hook, codec } = self.layer.call.clone();
         let run = async move {
             let key = key?;
             // Borrowed as `&mut`, so that requests need not be `Sync`.
@@ -217,7 +217,7 @@ where
                     .inspect_err(|_| claim.nothing_happened())?;
                 inner.call(request).await
             };
-            detach(owner, work, KeepingDoubt(judge), options.all_or_nothing, codec).await
+            detach(owner, work, KeepingDoubt(classifier), options.all_or_nothing, codec).await
         };
         Box::pin(async { run.await.map(|outcome| outcome.value).map_err(Error::flatten) })
     }

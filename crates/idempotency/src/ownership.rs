@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use staunch_core::Classifier;
-use staunch_core::deadline::ambient::Inside;
+use staunch_core::NestedCalls;
 use staunch_core::events::What;
 use staunch_core::lease::{self, Renewal};
 use tokio::time::Instant;
@@ -108,7 +108,7 @@ impl Ownership {
     pub(crate) async fn run<T, E, F: Future<Output = Result<T, E>>>(
         mut self,
         work: impl FnOnce(Claim) -> F,
-        judge: impl Classifier<T, E>,
+        classifier: impl Classifier<T, E>,
         all_or_nothing: bool,
         codec: impl Codec<T>,
     ) -> Result<Outcome<T>, Error<E>> {
@@ -119,10 +119,10 @@ impl Ownership {
         let claim = Claim::new(self.id.clone());
         self.owed = Some(ABANDON);
         let work = || claim.watching(work(claim.clone()));
-        let (result, inside) = Inside::contain(self.renewing(&claim, work)).await;
-        inside.report();
+        let (result, nested) = NestedCalls::contain(self.renewing(&claim, work)).await;
+        nested.report();
 
-        let failure = judge.classify(&result);
+        let failure = classifier.classify(&result);
         let result = match result {
             Ok(value) if failure.is_none() => {
                 let payload = self.idempotency.encode(&codec, &value);
@@ -132,7 +132,7 @@ impl Ownership {
             failed => failed,
         };
         let harmless = all_or_nothing && !failure.is_some_and(|why| why.may_have_taken_effect);
-        let unharmed = (harmless && !inside.in_doubt) || claim.says_nothing_happened();
+        let unharmed = (harmless && !nested.in_doubt) || claim.says_nothing_happened();
         let in_doubt = !unharmed || self.inherits_doubt;
         if in_doubt {
             self.idempotency.emit(What::InDoubt);
@@ -218,7 +218,7 @@ impl Ownership {
         self.owed = Some(action.clone());
         let reply = self.idempotency.apply(&self.id, &self.step(action)).await?;
         self.owed = None;
-        self.idempotency.0.rooms.wake(&self.id);
+        self.idempotency.0.waiters.wake(&self.id);
         Ok(reply)
     }
 

@@ -17,64 +17,64 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(crate) struct Rooms {
-    by_record: Mutex<HashMap<RecordId, Arc<Room>>>,
+pub(crate) struct Waiters {
+    by_record: Mutex<HashMap<RecordId, Arc<RecordWaiters>>>,
     /// Spares the lock when no one waits, which is nearly always.
     open: AtomicUsize,
 }
 
-struct Room {
+struct RecordWaiters {
     turn: tokio::sync::Mutex<Pauses>,
     changed: Notify,
 }
 
-impl Rooms {
-    pub(crate) fn enter<'a>(&'a self, id: &'a RecordId) -> Seat<'a> {
-        let mut rooms = self.by_record.lock();
-        let room = rooms.entry(id.clone()).or_insert_with(|| {
+impl Waiters {
+    pub(crate) fn enter<'a>(&'a self, id: &'a RecordId) -> Waiter<'a> {
+        let mut waiters = self.by_record.lock();
+        let record = waiters.entry(id.clone()).or_insert_with(|| {
             let pauses = Pauses::new(FIRST_PAUSE, LONGEST_PAUSE, Duration::MAX);
-            Arc::new(Room { turn: pauses.into(), changed: Notify::new() })
+            Arc::new(RecordWaiters { turn: pauses.into(), changed: Notify::new() })
         });
-        let seat = Seat { rooms: self, id, room: Some(room.clone()) };
-        self.open.store(rooms.len(), Relaxed);
-        seat
+        let waiter = Waiter { waiters: self, id, record: Some(record.clone()) };
+        self.open.store(waiters.len(), Relaxed);
+        waiter
     }
 
     /// Makes everyone who waits for this record look now. One who misses it looks at their turn.
     pub(crate) fn wake(&self, id: &RecordId) {
         if self.open.load(Relaxed) > 0
-            && let Some(room) = self.by_record.lock().get(id)
+            && let Some(record) = self.by_record.lock().get(id)
         {
-            room.changed.notify_waiters();
+            record.changed.notify_waiters();
         }
     }
 }
 
-pub(crate) struct Seat<'a> {
-    rooms: &'a Rooms,
+pub(crate) struct Waiter<'a> {
+    waiters: &'a Waiters,
     id: &'a RecordId,
     /// Given up under the lock, so that the last to leave knows it.
-    room: Option<Arc<Room>>,
+    record: Option<Arc<RecordWaiters>>,
 }
 
-impl Seat<'_> {
+impl Waiter<'_> {
     /// Returns when it is time to look at the record again, at `until` at the latest.
     pub(crate) async fn pause(&self, until: Instant) {
-        let Some(room) = &self.room else { return };
+        let Some(record) = &self.record else { return };
         tokio::select! {
-            () = room.changed.notified() => {}
-            _ = async { room.turn.lock().await.pause().await } => {}
+            () = record.changed.notified() => {}
+            _ = async { record.turn.lock().await.pause().await } => {}
             () = sleep_until(until) => {}
         }
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let mut rooms = self.rooms.by_record.lock();
-        if self.room.take().is_some_and(|room| Arc::strong_count(&room) == 2) {
-            rooms.remove(self.id);
-            self.rooms.open.store(rooms.len(), Relaxed);
+        let mut waiters = self.waiters.by_record.lock();
+        if self.record.take().is_some_and(|record| Arc::strong_count(&record) == 2) {
+            waiters.remove(self.id);
+            self.waiters.open.store(waiters.len(), Relaxed);
         }
     }
 }

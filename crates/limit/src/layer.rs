@@ -2,18 +2,19 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use staunch_core::{
-    ByClass, Classifier, Error, Stop, Verdict,
-    stripe::{Lender, Loan},
-    take_ready,
+    ByClass, Classifier, Error, Stop,
+    gate::{Admission, Permit, Verdict},
+    internal::{PerThreadArc, take_ready},
 };
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Limiter, Permit};
+use crate::Limiter;
 
 /// Puts a [`Limiter`] in a stack of layers. Like each of them, it takes and gives [`Error<E>`], so
 /// the stack needs a [`LiftLayer`](staunch_core::LiftLayer) at its bottom.
@@ -21,14 +22,14 @@ use crate::{Limiter, Permit};
 /// A request over the limit waits, or is refused, in its own future and not in `poll_ready`.
 #[derive(Clone, Debug)]
 pub struct LimitLayer<C = ByClass> {
-    limiter: Lender<Limiter>,
+    limiter: Arc<PerThreadArc<Limiter>>,
     classifier: C,
 }
 
 impl LimitLayer {
     /// Every service that this layer makes shares `limiter`.
     pub fn new(limiter: Limiter) -> Self {
-        Self { limiter: Lender::new(limiter), classifier: ByClass }
+        Self { limiter: Arc::new(PerThreadArc::new(limiter)), classifier: ByClass }
     }
 
     /// Classes whole results with `classifier`, so that an adaptive limit sees a failure in an `Ok`.
@@ -66,12 +67,14 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, request: R) -> Self::Future {
-        let mut permit = Permit::new(self.layer.limiter.lend());
+        let mut permit = Permit::new(self.layer.limiter.get());
         let stage = match permit.try_admit() {
-            Ok(true) => Stage::Running { future: self.inner.call(request) },
-            Ok(false) => Stage::Waiting { call: Some((take_ready(&mut self.inner), request)) },
+            Ok(Admission::Granted) => Stage::Running { future: self.inner.call(request) },
+            Ok(Admission::Wait) => {
+                Stage::Waiting { call: Some((take_ready(&mut self.inner), request)) }
+            }
             Err(reason) => Stage::Refused { reason },
         };
         LimitFuture { stage, permit, classifier: self.layer.classifier.clone() }
@@ -83,7 +86,7 @@ pin_project_lite::pin_project! {
     pub struct LimitFuture<S: Service<R>, R, C> {
         #[pin]
         stage: Stage<S::Future, (S, R)>,
-        permit: Permit<Loan<Limiter>>,
+        permit: Permit<Arc<Limiter>>,
         classifier: C,
     }
 }
@@ -118,11 +121,11 @@ where
                 },
                 StageProjection::Running { future } => {
                     let result = ready!(future.poll(cx));
-                    this.permit.settle(Verdict::of(this.classifier.classify(&result)));
+                    this.permit.finish(Verdict::of(this.classifier.classify(&result)));
                     return Poll::Ready(result);
                 }
                 StageProjection::Refused { reason } => {
-                    this.permit.settle(Verdict::Unsent);
+                    this.permit.finish(Verdict::Unsent);
                     return Poll::Ready(Err(Error::refused(*reason)));
                 }
             };

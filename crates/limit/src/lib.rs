@@ -23,10 +23,11 @@ mod settings;
 mod slots;
 
 pub use layer::{LimitFuture, LimitLayer, LimitService};
-#[doc(hidden)]
-pub use limiter::Ticket;
-pub use limiter::{Limiter, Permit};
+pub use limiter::{LimitPass, Limiter};
 #[doc(hidden)]
 pub use settings::Limits;
 pub use settings::{Adaptive, Bulkhead, RateLimit};
 pub use staunch_core::{Class, Classify, Error, Stop};
+
+/// Leave for one call, from [`Limiter::acquire`]. Dropping it frees the slot.
+pub type Permit = staunch_core::gate::Permit<Limiter>;

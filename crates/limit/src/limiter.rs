@@ -12,13 +12,14 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use staunch_core::{
-    Classify, Error, Idle, Stop, Verdict,
+    ByError, Class, Classify, Error, Idle, Stop,
     events::{Emitter, What},
-    stripe::Padded,
+    gate::{Admission, Call, Gate, Now, Verdict},
+    internal::Padded,
 };
 use tokio::time::Instant;
 
-use crate::{Limits, adaptive::Controller, queue::Wait, rate::Rate, slots::Slots};
+use crate::{Limits, Permit, adaptive::Controller, queue::Wait, rate::Rate, slots::Slots};
 
 /// A running bulkhead, adaptive limit or rate limit. Clones share it.
 #[derive(Clone)]
@@ -34,9 +35,9 @@ struct Shared {
     rate: RwLock<Option<Arc<Rate>>>,
 }
 
-/// A call's way through the limits, as plain data. Its holder must settle it, even when dropped.
+/// What one attempt holds of a [`Limiter`].
 #[derive(Default)]
-pub struct Ticket {
+pub struct LimitPass {
     stage: Stage,
     wait: Option<Wait>,
     holds_slot: bool,
@@ -56,10 +57,15 @@ impl Limiter {
     /// `limits` must have been checked.
     #[doc(hidden)]
     pub fn new(events: Emitter, limits: &Limits) -> Self {
-        let (counts_slots, adapts, limits_rate, controller, rate) = Default::default();
-        let slots = Slots::new();
-        let shared = Shared { counts_slots, adapts, limits_rate, events, slots, controller, rate };
-        let limiter = Self(Arc::new(shared));
+        let limiter = Self(Arc::new(Shared {
+            counts_slots: AtomicBool::new(false),
+            adapts: AtomicBool::new(false),
+            limits_rate: AtomicBool::new(false),
+            events,
+            slots: Slots::new(),
+            controller: Padded::default(),
+            rate: RwLock::new(None),
+        }));
         limiter.configure(limits);
         limiter
     }
@@ -83,9 +89,9 @@ impl Limiter {
         shared.adapts.store(controller.is_some(), Relaxed);
 
         let mut rate = shared.rate.write();
-        *rate = limits.rate_limit.as_ref().and_then(|settings| {
+        *rate = limits.rate_limit.as_ref().map(|settings| {
             let unchanged = rate.take().filter(|rate| rate.has(settings));
-            unchanged.or_else(|| Rate::new(settings).map(Arc::new))
+            unchanged.unwrap_or_else(|| Arc::new(Rate::new(settings)))
         });
         shared.limits_rate.store(rate.is_some(), Relaxed);
     }
@@ -94,23 +100,29 @@ impl Limiter {
     ///
     /// # Cancel safety
     /// Dropping the future gives up its place in the queue, or its slot.
-    pub async fn call<T, E: Classify, F: Future<Output = Result<T, E>>>(
+    #[inline]
+    pub fn call<T, E: Classify, F: Future<Output = Result<T, E>>>(
         &self,
         work: impl FnOnce() -> F,
-    ) -> Result<T, Error<E>> {
-        let mut permit = Permit::new(self);
-        poll_fn(|cx| permit.poll_admit(cx)).await.map_err(Error::refused)?;
-        let result = work().await;
-        let failure = result.as_ref().err().map(E::failure);
-        permit.settle(Verdict::of(failure));
-        Error::lift(result, failure)
+    ) -> impl Future<Output = Result<T, Error<E>>> {
+        Call::new(self).call(work)
+    }
+
+    /// Classes whole results with `classifier`, so that an adaptive limit sees a failure in an `Ok`.
+    pub fn classify<C>(&self, classifier: C) -> Call<&Self, C> {
+        Call::new(self).classify(classifier)
+    }
+
+    /// Classes errors with a function.
+    pub fn classify_err<E, F: Fn(&E) -> Class>(&self, classify: F) -> Call<&Self, ByError<F>> {
+        Call::new(self).classify_err(classify)
     }
 
     /// Waits for leave for one call that you make yourself. Keep the permit until the call ends.
     ///
     /// # Errors
     /// [`Stop::AtCapacity`], [`Stop::RateLimited`], or the end of the current deadline.
-    pub async fn acquire(&self) -> Result<Permit<Self>, Stop> {
+    pub async fn acquire(&self) -> Result<Permit, Stop> {
         let mut permit = Permit::new(self.clone());
         poll_fn(|cx| permit.poll_admit(cx)).await?;
         Ok(permit)
@@ -131,80 +143,15 @@ impl Limiter {
         self.0.slots.waiting()
     }
 
-    #[doc(hidden)]
-    #[inline]
-    pub fn poll_admit(&self, ticket: &mut Ticket, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        while !self.try_admit(ticket)? {
-            ready!(self.poll_wait(ticket, cx))?;
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// Goes as far as it can without waiting. True if the call may start.
-    #[inline]
-    pub(crate) fn try_admit(&self, ticket: &mut Ticket) -> Result<bool, Stop> {
-        let shared = &*self.0;
-        if ticket.wait.is_some() {
-            return Ok(false);
-        }
-        if ticket.stage == Stage::WantsSlot && shared.counts_slots.load(Relaxed) {
-            ticket.wait = shared.slots.take().map_err(|reason| self.refuse(reason))?;
-            if ticket.wait.is_some() {
-                return Ok(false);
-            }
-            ticket.holds_slot = true;
-        }
-        if ticket.stage != Stage::Admitted && shared.limits_rate.load(Relaxed) {
-            ticket.stage = Stage::WantsTurn;
-            ticket.wait = self.take_turn()?;
-            if ticket.wait.is_some() {
-                return Ok(false);
-            }
-        }
-        ticket.stage = Stage::Admitted;
-        if ticket.holds_slot && shared.adapts.load(Relaxed) {
-            ticket.started = Some(Instant::now());
-        }
-        Ok(true)
-    }
-
     fn take_turn(&self) -> Result<Option<Wait>, Stop> {
         let turn = self.0.rate.read().as_ref().map_or(Ok(None), Rate::take);
         turn.map_err(|reason| self.refuse(reason))
     }
 
     #[cold]
-    fn poll_wait(&self, ticket: &mut Ticket, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        let Some(wait) = &mut ticket.wait else { return Poll::Ready(Ok(())) };
-        let outcome = ready!(wait.as_mut().poll(cx));
-        ticket.wait = None;
-        outcome.map_err(|reason| self.refuse(reason))?;
-        if ticket.stage == Stage::WantsSlot {
-            (ticket.holds_slot, ticket.stage) = (true, Stage::WantsTurn);
-        } else {
-            ticket.stage = Stage::Admitted;
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    #[cold]
     fn refuse(&self, reason: Stop) -> Stop {
         self.0.events.emit(What::Refused { reason });
         reason
-    }
-
-    /// Gives back what the ticket holds, and leaves it as new.
-    #[doc(hidden)]
-    #[inline]
-    pub fn settle(&self, ticket: &mut Ticket, verdict: Verdict) {
-        ticket.stage = Stage::WantsSlot;
-        ticket.wait = None;
-        if std::mem::take(&mut ticket.holds_slot) {
-            if let Some(started) = ticket.started.take() {
-                self.learn(started, verdict);
-            }
-            self.0.slots.release();
-        }
     }
 
     fn learn(&self, started: Instant, verdict: Verdict) {
@@ -222,6 +169,63 @@ impl Limiter {
     }
 }
 
+impl Gate for Limiter {
+    type Pass = LimitPass;
+
+    #[inline]
+    fn admit(&self, pass: &mut LimitPass, now: &mut Now) -> Result<Admission, Stop> {
+        let shared = &*self.0;
+        if pass.wait.is_some() {
+            return Ok(Admission::Wait);
+        }
+        if pass.stage == Stage::WantsSlot && shared.counts_slots.load(Relaxed) {
+            pass.wait = shared.slots.take().map_err(|reason| self.refuse(reason))?;
+            if pass.wait.is_some() {
+                return Ok(Admission::Wait);
+            }
+            pass.holds_slot = true;
+        }
+        if pass.stage != Stage::Admitted && shared.limits_rate.load(Relaxed) {
+            pass.stage = Stage::WantsTurn;
+            pass.wait = self.take_turn()?;
+            if pass.wait.is_some() {
+                return Ok(Admission::Wait);
+            }
+        }
+        pass.stage = Stage::Admitted;
+        if pass.holds_slot && shared.adapts.load(Relaxed) {
+            pass.started = Some(now.get());
+        }
+        Ok(Admission::Granted)
+    }
+
+    #[cold]
+    fn poll_wait(&self, pass: &mut LimitPass, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
+        let Some(wait) = &mut pass.wait else { return Poll::Ready(Ok(())) };
+        let outcome = ready!(wait.as_mut().poll(cx));
+        pass.wait = None;
+        outcome.map_err(|reason| self.refuse(reason))?;
+        if pass.stage == Stage::WantsSlot {
+            (pass.holds_slot, pass.stage) = (true, Stage::WantsTurn);
+        } else {
+            pass.stage = Stage::Admitted;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn finish(&self, pass: &mut LimitPass, verdict: Verdict) {
+        pass.stage = Stage::WantsSlot;
+        pass.wait = None;
+        if std::mem::take(&mut pass.holds_slot) {
+            if let Some(started) = pass.started.take() {
+                self.learn(started, verdict);
+            }
+            self.0.slots.release();
+        }
+    }
+}
+
 impl Idle for Limiter {
     fn is_idle(&self) -> bool {
         self.0.rate.read().as_deref().is_none_or(Rate::is_rested)
@@ -232,63 +236,9 @@ impl Idle for Limiter {
     }
 }
 
-impl AsRef<Self> for Limiter {
-    #[inline]
-    fn as_ref(&self) -> &Self {
-        self
-    }
-}
-
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.0.events.name();
         f.debug_struct("Limiter").field("name", &name).field("limit", &self.limit()).finish()
-    }
-}
-
-/// Leave for one call. Dropping it frees the slot.
-#[must_use]
-pub struct Permit<H: AsRef<Limiter> = Limiter> {
-    limiter: H,
-    ticket: Ticket,
-}
-
-impl<H: AsRef<Limiter>> Permit<H> {
-    #[inline]
-    pub(crate) fn new(limiter: H) -> Self {
-        Self { limiter, ticket: Ticket::default() }
-    }
-
-    /// Frees the slot, and tells an adaptive limit that the call failed.
-    pub fn failure(mut self, error: &impl Classify) {
-        self.settle(Verdict::of(Some(error.failure())));
-    }
-
-    #[inline]
-    pub(crate) fn try_admit(&mut self) -> Result<bool, Stop> {
-        self.limiter.as_ref().try_admit(&mut self.ticket)
-    }
-
-    #[inline]
-    pub(crate) fn poll_admit(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        self.limiter.as_ref().poll_admit(&mut self.ticket, cx)
-    }
-
-    #[inline]
-    pub(crate) fn settle(&mut self, verdict: Verdict) {
-        self.limiter.as_ref().settle(&mut self.ticket, verdict);
-    }
-}
-
-impl<H: AsRef<Limiter>> Drop for Permit<H> {
-    #[inline]
-    fn drop(&mut self) {
-        self.settle(Verdict::Abandoned);
-    }
-}
-
-impl<H: AsRef<Limiter>> fmt::Debug for Permit<H> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Permit").field(self.limiter.as_ref()).finish()
     }
 }

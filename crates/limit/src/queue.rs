@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use staunch_core::{Deadline, Stop};
+use staunch_core::{Stop, deadline::within_current};
 
 /// A call's wait in a queue. Dropping it leaves the queue.
 pub(crate) type Wait = Pin<Box<dyn Future<Output = Result<(), Stop>> + Send + Sync>>;
@@ -40,7 +40,7 @@ impl Queue {
         let place = Place(self.0.clone());
         Ok(Box::pin(async move {
             let _place = place;
-            Deadline::never().run(tokio::time::timeout(max_wait, turn)).await?.map_err(|_| refusal)
+            within_current(tokio::time::timeout(max_wait, turn)).await?.map_err(|_| refusal)
         }))
     }
 }

@@ -1,13 +1,13 @@
-//! The rate limit: governor's algorithm on tokio's clock, with a fair queue.
+//! The rate limit: the generic cell rate algorithm, with a fair queue.
 
-use std::{num::NonZeroU32, sync::Arc, time::Duration};
-
-use governor::{
-    Quota, RateLimiter,
-    clock::Clock,
-    middleware::NoOpMiddleware,
-    state::{InMemoryState, NotKeyed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
+
 use parking_lot::Mutex;
 use staunch_core::{Deadline, Stop};
 use tokio::time::{Instant, sleep};
@@ -17,34 +17,69 @@ use crate::{
     queue::{Queue, Wait},
 };
 
+/// Timers wake a millisecond or two late. A limit with no burst to absorb that would lose the time
+/// at every turn, so it makes up for turns that are taken up to this late.
+const TIMER_LATENESS: Duration = Duration::from_millis(4);
+/// With turns this far apart the loss is under 2%, and exact spacing is worth more.
+const SLOW_PERIOD: Duration = Duration::from_millis(100);
+
 #[derive(Debug)]
 pub(crate) struct Rate {
     settings: RateLimit,
-    governor: RateLimiter<NotKeyed, InMemoryState, TokioClock, NoOpMiddleware<Duration>>,
+    turns: Turns,
+    born: Instant,
     queue: Queue,
     /// Held by the waiter at the head of the queue. It is granted in order of arrival.
     head: tokio::sync::Mutex<()>,
     last_exhausted: Mutex<Option<Instant>>,
 }
 
+/// When calls may start. Times are in nanoseconds since the limit began.
 #[derive(Debug)]
-struct TokioClock(Instant);
+struct Turns {
+    period: u64,
+    /// How far ahead of its turn a call may start.
+    earliness: u64,
+    /// How far behind its turn a call may start without delaying the later turns.
+    lateness: u64,
+    /// The next turn, if calls are evenly spaced. It is 0 until the first call.
+    next: AtomicU64,
+}
 
-impl Clock for TokioClock {
-    type Instant = Duration;
+impl Turns {
+    fn new(period: Duration, burst: u32) -> Self {
+        let earliness = period * (burst - 1);
+        let makes_up = earliness < TIMER_LATENESS && period < SLOW_PERIOD;
+        Self {
+            period: period.as_nanos() as u64,
+            earliness: earliness.as_nanos() as u64,
+            lateness: if makes_up { TIMER_LATENESS.as_nanos() as u64 } else { 0 },
+            next: AtomicU64::new(0),
+        }
+    }
 
-    fn now(&self) -> Duration {
-        self.0.elapsed()
+    /// Takes a turn, or says how long it is until there is one.
+    fn take(&self, now: u64) -> Result<(), Duration> {
+        let taken = self.next.fetch_update(Relaxed, Relaxed, |next| {
+            let was_quiet = next == 0 || now > next + self.lateness;
+            let turn = if was_quiet { now } else { next };
+            (turn <= now + self.earliness).then_some(turn + self.period)
+        });
+        taken.map(drop).map_err(|next| Duration::from_nanos(next - self.earliness - now))
     }
 }
 
 impl Rate {
-    pub(crate) fn new(settings: &RateLimit) -> Option<Self> {
-        let quota = Quota::with_period(settings.period())?;
-        let quota = quota.allow_burst(NonZeroU32::new(settings.burst)?);
-        let governor = RateLimiter::direct_with_clock(quota, TokioClock(Instant::now()));
-        let (queue, head, last_exhausted) = Default::default();
-        Some(Self { settings: settings.clone(), governor, queue, head, last_exhausted })
+    /// `settings` must have been checked.
+    pub(crate) fn new(settings: &RateLimit) -> Self {
+        Self {
+            settings: settings.clone(),
+            turns: Turns::new(settings.period(), settings.burst),
+            born: Instant::now(),
+            queue: Queue::default(),
+            head: tokio::sync::Mutex::new(()),
+            last_exhausted: Mutex::new(None),
+        }
     }
 
     pub(crate) fn has(&self, settings: &RateLimit) -> bool {
@@ -54,14 +89,13 @@ impl Rate {
 
     /// Takes a turn now, or gives a wait that ends with one.
     pub(crate) fn take(self: &Arc<Self>) -> Result<Option<Wait>, Stop> {
-        let (ahead, period) = (self.queue.len(), self.settings.period());
-        let wait = match ahead {
+        let wait = match self.queue.len() {
             0 => match self.try_take() {
                 Ok(()) => return Ok(None),
                 Err(wait) => wait,
             },
-            // Asking governor would take the turn of someone who is waiting.
-            _ => period.saturating_mul(ahead.saturating_add(1)),
+            // The next turn belongs to someone who is waiting.
+            ahead => self.settings.period().saturating_mul(ahead.saturating_add(1)),
         };
         *self.last_exhausted.lock() = Some(Instant::now());
 
@@ -81,7 +115,7 @@ impl Rate {
     }
 
     fn try_take(&self) -> Result<(), Duration> {
-        self.governor.check().map_err(|later| later.wait_time_from(self.governor.clock().now()))
+        self.turns.take(self.born.elapsed().as_nanos() as u64)
     }
 
     /// Whether its allowance has had time to come back since it last ran out.

@@ -151,7 +151,7 @@ impl Limits {
             SettingError::unless((min..=max).contains(&&first), "adaptive.initial", first, fix)?;
         }
         if let Some(rate) = &self.rate_limit {
-            // governor counts in 64 bits of nanoseconds.
+            // Turns are counted in 64 bits of nanoseconds.
             const YEAR: Duration = Duration::from_secs(366 * 86_400);
             SettingError::if_zero("rate_limit.calls", rate.calls)?;
             SettingError::if_zero("rate_limit.burst", rate.burst)?;
@@ -200,7 +200,7 @@ macro_rules! buildable {
             /// Starts a limiter. `name` is for events.
             ///
             /// # Errors
-            /// A setting makes no sense.
+            /// A limit, a rate or a burst is 0 or absurdly large. The error names it.
             pub fn build(self, name: &str) -> Result<Limiter, SettingError> {
                 Ok(Limits { $field: Some(self), ..Limits::default() }.into_maker(name)?())
             }
@@ -208,7 +208,7 @@ macro_rules! buildable {
             /// Starts a limiter for each key, and keeps up to `capacity` of them.
             ///
             /// # Errors
-            /// A setting makes no sense.
+            /// A limit, a rate or a burst is 0 or absurdly large. The error names it.
             pub fn build_by_key<K: Hash + Eq>(
                 self,
                 name: &str,

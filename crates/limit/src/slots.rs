@@ -33,8 +33,12 @@ struct Settings {
 
 impl Slots {
     pub(crate) fn new() -> Self {
-        let (owed, queue, settings) = Default::default();
-        Self { free: Arc::new(Semaphore::new(0)), owed, queue, settings }
+        Self {
+            free: Arc::new(Semaphore::new(0)),
+            owed: AtomicU32::new(0),
+            queue: Queue::default(),
+            settings: Mutex::default(),
+        }
     }
 
     /// Takes a slot now, or gives a wait that ends holding one.

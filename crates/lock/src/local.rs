@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use staunch_core::Deadline;
+use staunch_core::deadline::within_current;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Error;
@@ -47,7 +47,7 @@ impl Table {
         let mut place = Place { turn: None, table: Arc::clone(self), name };
         place.turn = Arc::clone(&queue).try_acquire_owned().ok();
         if place.turn.is_none() && !wait.is_zero() {
-            let turn = Deadline::never().run(tokio::time::timeout(wait, queue.acquire_owned()));
+            let turn = within_current(tokio::time::timeout(wait, queue.acquire_owned()));
             place.turn = turn.await?.ok().and_then(Result::ok);
         }
         place.turn.is_some().then(|| (self.next_fence(), place)).ok_or(Error::Busy)

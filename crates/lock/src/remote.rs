@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use staunch_core::{
-    Deadline,
+    deadline::within_current,
     events::{Emitter, What},
     lease::{self, Owner, Renewal},
     wait::{self, Pauses},
@@ -45,21 +45,21 @@ const NEWCOMER_WAIT: Duration = Duration::from_millis(20);
 pub(crate) struct Newcomers(Arc<Mutex<Vec<Newcomer>>>);
 
 /// A lock, and when it was asked for.
-type Newcomer = (Weak<Tenure>, Instant);
+type Newcomer = (Weak<HeldLease>, Instant);
 
 impl Newcomers {
-    fn add(&self, tenure: &Arc<Tenure>, asked_at: Instant) {
+    fn add(&self, held: &Arc<HeldLease>, asked_at: Instant) {
         let mut waiting = self.0.lock();
-        waiting.push((Arc::downgrade(tenure), asked_at));
+        waiting.push((Arc::downgrade(held), asked_at));
         if waiting.len() == 1 {
             drop(waiting);
             let newcomers = self.clone();
-            tenure.store.redis.runtime().spawn(async move {
+            held.store.redis.runtime().spawn(async move {
                 tokio::time::sleep(NEWCOMER_WAIT).await;
                 let waiting = std::mem::take(&mut *newcomers.0.lock());
-                for (tenure, asked_at) in waiting {
-                    if let Some(tenure) = tenure.upgrade() {
-                        tokio::spawn(tenure.keep(asked_at));
+                for (held, asked_at) in waiting {
+                    if let Some(held) = held.upgrade() {
+                        tokio::spawn(held.keep(asked_at));
                     }
                 }
             });
@@ -78,7 +78,7 @@ pub(crate) struct Store {
 
 /// What a guard shares with the task that renews its lease.
 #[derive(Debug)]
-struct Tenure {
+struct HeldLease {
     store: Arc<Store>,
     key: String,
     owner: Owner,
@@ -90,7 +90,7 @@ struct Tenure {
 /// A lock that may be ours. Dropping it releases the lock in the background.
 #[derive(Debug)]
 pub(crate) struct Claim {
-    tenure: Arc<Tenure>,
+    held: Arc<HeldLease>,
     may_hold: bool,
 }
 
@@ -102,7 +102,7 @@ impl Store {
     ) -> Result<(u64, Claim), Error> {
         let mut pauses = None;
         loop {
-            if let Some(won) = Deadline::never().run(self.try_acquire(name)).await?? {
+            if let Some(won) = within_current(self.try_acquire(name)).await?? {
                 return Ok(won);
             }
             let (first, longest) = (Duration::from_millis(2), Duration::from_millis(100));
@@ -115,17 +115,17 @@ impl Store {
     async fn try_acquire(self: &Arc<Self>, name: &str) -> Result<Option<(u64, Claim)>, Error> {
         let shard = if self.redis.is_cluster() { fnv1a(name) % SHARDS } else { 0 };
         let (tag, last_fence) = &SHARD_KEYS[shard as usize];
-        let tenure = Arc::new(Tenure {
+        let held = Arc::new(HeldLease {
             store: Arc::clone(self),
             key: key("lock", &[tag], &[name]),
             owner: Owner::random(),
             safe_until: Mutex::new(None),
             ended: Notify::new(),
         });
-        let step = self.redis.step(&ACQUIRE).arg(&tenure.key).arg(last_fence);
-        let step = step.arg(&tenure.owner.0[..]).arg(self.lease_millis());
+        let step = self.redis.step(&ACQUIRE).arg(&held.key).arg(last_fence);
+        let step = step.arg(&held.owner.0[..]).arg(self.lease_millis());
         // Made before the step is sent, so that it cleans up if this future is dropped.
-        let mut claim = Claim { tenure, may_hold: true };
+        let mut claim = Claim { held, may_hold: true };
         let asked_at = Instant::now();
         match step.wait_for_replicas(self.replicas).run().await {
             Ok(Some(fence)) => {
@@ -134,8 +134,8 @@ impl Store {
                     // The reply took most of the lease to come.
                     return Ok(None);
                 }
-                *claim.tenure.safe_until.lock() = Some(safe_until);
-                self.newcomers.add(&claim.tenure, asked_at);
+                *claim.held.safe_until.lock() = Some(safe_until);
+                self.newcomers.add(&claim.held, asked_at);
                 Ok(Some((fence, claim)))
             }
             Ok(None) => {
@@ -158,7 +158,7 @@ fn fnv1a(name: &str) -> u32 {
     name.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-impl Tenure {
+impl HeldLease {
     async fn keep(self: Arc<Self>, asked_at: Instant) {
         tokio::select! {
             biased;
@@ -177,7 +177,7 @@ impl Tenure {
         Some(safe_until)
     }
 
-    /// Ends the tenure from the holder's side, and says whether it had lasted until now.
+    /// Ends the lease from the holder's side, and says whether it had lasted until now.
     fn let_go(&self) -> bool {
         let Some(safe_until) = self.end() else { return false };
         let lasted = Instant::now() < safe_until;
@@ -224,17 +224,17 @@ impl Tenure {
 
 impl Claim {
     pub fn is_held(&self) -> bool {
-        self.tenure.held_until().is_some()
+        self.held.held_until().is_some()
     }
 
     pub async fn lost(&self) {
-        self.tenure.until_ended().await;
+        self.held.until_ended().await;
     }
 
     pub async fn release(mut self) -> Result<(), Error> {
-        let store = &self.tenure.store;
-        let (lasted, resends) = (self.tenure.let_go(), store.redis.resends());
-        let was_ours = self.tenure.release().await.map_err(Error::Store)?;
+        let store = &self.held.store;
+        let (lasted, resends) = (self.held.let_go(), store.redis.resends());
+        let was_ours = self.held.release().await.map_err(Error::Store)?;
         self.may_hold = false;
         // A release leaves nothing behind, so one that is sent twice finds the lock gone.
         let was_ours = was_ours || store.redis.resends() != resends;
@@ -247,14 +247,14 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.tenure.let_go();
+        self.held.let_go();
         if self.may_hold
             && let Ok(room) = BACKGROUND_RELEASES.try_acquire()
         {
-            let tenure = Arc::clone(&self.tenure);
-            self.tenure.store.redis.runtime().spawn(async move {
-                if wait::persist(tenure.store.lease, || tenure.release()).await.is_err() {
-                    tenure.store.events.emit(What::StoreFailed { operation: "release" });
+            let held = Arc::clone(&self.held);
+            self.held.store.redis.runtime().spawn(async move {
+                if wait::persist(held.store.lease, || held.release()).await.is_err() {
+                    held.store.events.emit(What::StoreFailed { operation: "release" });
                 }
                 drop(room);
             });

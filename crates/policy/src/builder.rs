@@ -8,16 +8,21 @@ use staunch_core::{
     events::{Emitter, Event, Listeners},
 };
 use staunch_limit::{Adaptive, Bulkhead, Limits, RateLimit};
-use staunch_retry::{Hedge, Retry, engine::Plan};
+use staunch_retry::{Hedge, Plan, Retry};
 
 use crate::Policy;
+
+const STANDARD_TIMEOUT: Duration = Duration::from_secs(30);
+const STANDARD_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The settings of a [`Policy`]. It starts empty, and the order of these calls does not matter.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PolicyBuilder {
     pub(crate) name: String,
+    /// Only what was given. [`plan`](Self::plan) adds the standard timeouts.
     pub(crate) plan: Plan,
+    standard_timeouts: bool,
     pub(crate) breaker: Option<Breaker>,
     pub(crate) limits: Limits,
     pub(crate) listeners: Listeners,
@@ -25,13 +30,19 @@ pub struct PolicyBuilder {
 
 impl PolicyBuilder {
     pub(crate) fn new(name: &str) -> Self {
-        let (plan, breaker, limits, listeners) = Default::default();
-        Self { name: name.into(), plan, breaker, limits, listeners }
+        Self {
+            name: name.into(),
+            plan: Plan::default(),
+            standard_timeouts: false,
+            breaker: None,
+            limits: Limits::default(),
+            listeners: Listeners::default(),
+        }
     }
 
     /// Fills in what [`Policy::standard`] has, wherever nothing else is given.
     pub fn standard(mut self) -> Self {
-        self.plan.standard_limits = Some((Duration::from_secs(30), Duration::from_secs(10)));
+        self.standard_timeouts = true;
         self.plan.retry.get_or_insert_default();
         self.breaker.get_or_insert_default();
         self
@@ -94,15 +105,29 @@ impl PolicyBuilder {
     /// Starts the policy.
     ///
     /// # Errors
-    /// A setting makes no sense.
+    /// A count or a time is 0, a number is out of its range, or two settings contradict each other,
+    /// as an `attempt_timeout` above `timeout` does. The error names the setting.
     pub fn build(self) -> Result<Policy, SettingError> {
         self.check()?;
         Ok(Policy::start(self))
     }
 
+    /// The plan to run. A default timeout is adjusted so that the attempt's never exceeds the total.
+    pub(crate) fn plan(&self) -> Plan {
+        let mut plan = self.plan.clone();
+        if self.standard_timeouts {
+            let attempt = plan.attempt_limit();
+            let total =
+                plan.total_limit().unwrap_or(STANDARD_TIMEOUT.max(attempt.unwrap_or_default()));
+            plan.timeout = Some(total);
+            plan.attempt_timeout = attempt.or(Some(STANDARD_ATTEMPT_TIMEOUT.min(total)));
+        }
+        plan
+    }
+
     pub(crate) fn check(&self) -> Result<(), SettingError> {
         let breaker = || self.breaker.iter().try_for_each(Breaker::check);
-        (self.plan.check())
+        (self.plan().check())
             .and_then(|()| breaker().map_err(|error| error.within("breaker")))
             .and_then(|()| self.limits.check())
             .map_err(|error| error.of(&self.name))
@@ -110,7 +135,8 @@ impl PolicyBuilder {
 
     /// Takes the steps of `new`, and keeps its own name and listeners.
     pub(crate) fn take_steps_of(&mut self, new: Self) {
-        (self.plan, self.breaker, self.limits) = (new.plan, new.breaker, new.limits);
+        (self.plan, self.standard_timeouts) = (new.plan, new.standard_timeouts);
+        (self.breaker, self.limits) = (new.breaker, new.limits);
     }
 
     /// Where one step sends its events: to the policy's listeners, and to its own.

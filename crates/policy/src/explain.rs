@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use staunch_breaker::Breaker;
+
 use crate::PolicyBuilder;
 
 /// Lists the steps from the outside in, then the worst case in attempts and time.
@@ -15,7 +17,7 @@ impl Display for PolicyBuilder {
         if let Err(error) = self.check() {
             return write!(f, " cannot be built: {error}");
         }
-        let Self { plan, limits, .. } = self;
+        let (plan, limits) = (self.plan(), &self.limits);
         let steps = [
             ("timeout", words(plan.total_limit().map(|limit| format!("{limit:?} in all")))),
             ("retry", plan.explain_retry()),
@@ -35,7 +37,8 @@ impl Display for PolicyBuilder {
             Some(most) => write!(f, "\n  worst case: {most} attempts")?,
             None => f.write_str("\n  worst case: no limit on attempts")?,
         }
-        match plan.longest_call(limits.longest_wait()) {
+        let for_probe = self.breaker.as_ref().map(|_| Breaker::LONGEST_WAIT).unwrap_or_default();
+        match plan.longest_call(limits.longest_wait().saturating_add(for_probe)) {
             Some(longest) => write!(f, ", {longest:?}"),
             None => f.write_str(", and no time limit but the caller's deadline"),
         }

@@ -13,17 +13,11 @@ mod builder;
 #[cfg(feature = "config")]
 mod config;
 mod explain;
+mod layer;
 mod policy;
 
 pub use builder::PolicyBuilder;
 #[cfg(feature = "config")]
 pub use config::{Policies, PolicyFile, UnknownPolicy};
-pub use policy::Policy;
-use staunch_core::ByClass;
-use staunch_retry::layer::{AttemptLayer, Cloned, Lifting};
-
-/// A [`Policy`] as tower middleware: `PolicyLayer::new(policy)`.
-///
-/// It turns the service's error `E` into `Error<E>`. Above other staunch layers, which have done
-/// that already, add [`stacked`](AttemptLayer::stacked).
-pub type PolicyLayer<C = ByClass, Q = Cloned> = AttemptLayer<Policy, Lifting, C, Q>;
+pub use layer::{PolicyFuture, PolicyLayer, PolicyService};
+pub use policy::{Policy, PolicyGates};

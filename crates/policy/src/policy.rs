@@ -1,45 +1,45 @@
 //! The running policy.
 
-use std::{
-    fmt,
-    hash::Hash,
-    sync::{Arc, Weak},
-    task::{Context, Poll},
-};
+use std::{any::Any, fmt, hash::Hash, ops::Deref, sync::Arc};
 
 use parking_lot::Mutex;
-use staunch_breaker::{Breaker, Circuit};
-use staunch_core::{Idle, Keyed, SettingError, Stop, Verdict, events::Emitter};
+use staunch_breaker::{Breaker, Circuit, State};
+use staunch_core::{Idle, Keyed, SettingError, events::Emitter, internal::WeakList};
 use staunch_limit::Limiter;
-use staunch_retry::{
-    Retry,
-    engine::{Engine, Steps},
-};
+use staunch_retry::{Engine, Retry};
 
 use crate::PolicyBuilder;
+
+/// The gates of a [`Policy`]. Both are always there, switched off if unused, so that new settings
+/// can be taken in place.
+pub type PolicyGates = (Circuit, Limiter);
 
 /// How to call one service. Clones are cheap, and share the breaker, the budget and the limits.
 ///
 /// The steps run in a fixed order, outermost first: total timeout, retry or hedge, breaker, limits,
 /// attempt timeout. Every call also obeys the current [`Deadline`](staunch_core::Deadline).
 /// Printing a policy with `{}` explains it.
+///
+/// Calls start with the methods of [`Engine`], such as [`call`](Engine::call) and
+/// [`idempotent`](Engine::idempotent).
 #[derive(Clone)]
-pub struct Policy(Arc<Shared>);
+pub struct Policy {
+    pub(crate) engine: Arc<Engine<PolicyGates>>,
+    member: Arc<Member>,
+}
 
-/// Every step is always here, switched off if unused, so that new settings can be taken in place.
-struct Shared {
-    engine: Engine,
-    circuit: Circuit,
-    limiter: Limiter,
+/// A policy's place in its family.
+struct Member {
     family: Arc<Mutex<Family>>,
+    /// The maps that [`Policy::by_key`] has made from it, whatever their type of key.
+    keyed: Mutex<WeakList<dyn Any + Send + Sync>>,
 }
 
 /// A policy and those made from it by key, which all have the same settings.
 struct Family {
     settings: PolicyBuilder,
     retry_events: Emitter,
-    breaker_events: Emitter,
-    members: Vec<Weak<Shared>>,
+    engines: WeakList<Engine<PolicyGates>>,
 }
 
 impl Policy {
@@ -55,62 +55,73 @@ impl Policy {
     }
 
     pub(crate) fn start(settings: PolicyBuilder) -> Self {
-        let events = settings.emitter(Some(&settings.limits.listeners()));
-        let limiter = Limiter::new(events, &settings.limits);
-        let retry_events = settings.emitter(settings.plan.retry.as_ref().map(Retry::listeners));
+        let limit_events = settings.emitter(Some(&settings.limits.listeners()));
+        let limiter = Limiter::new(limit_events, &settings.limits);
         let breaker_events = settings.emitter(settings.breaker.as_ref().map(Breaker::listeners));
-        let family = Family { settings, retry_events, breaker_events, members: Vec::new() };
-        Self::in_family(Arc::new(Mutex::new(family)), limiter)
+        let circuit = Circuit::new(breaker_events, settings.breaker.clone());
+        let retry_events = settings.emitter(settings.plan.retry.as_ref().map(Retry::listeners));
+        let family = Family { settings, retry_events, engines: WeakList::default() };
+        Self::join(&Arc::new(Mutex::new(family)), || (circuit, limiter))
     }
 
-    fn in_family(family: Arc<Mutex<Family>>, limiter: Limiter) -> Self {
-        let Family { settings, retry_events, breaker_events, members } = &mut *family.lock();
-        let engine = Engine::new(retry_events.clone(), settings.plan.clone());
-        let circuit = Circuit::new(breaker_events.clone(), settings.breaker.clone());
-        let shared = Arc::new(Shared { engine, circuit, limiter, family: family.clone() });
-        // Sweeping only when the list is full keeps it within a few times the living members.
-        if members.len() == members.capacity() {
-            members.retain(|member| member.strong_count() > 0);
-            members.reserve(members.len());
-        }
-        members.push(Arc::downgrade(&shared));
-        Self(shared)
+    /// `gates` runs under the family's lock, so that it cannot miss new settings.
+    fn join(family: &Arc<Mutex<Family>>, gates: impl FnOnce() -> PolicyGates) -> Self {
+        let Family { settings, retry_events, engines } = &mut *family.lock();
+        let engine = Arc::new(Engine::new(retry_events.clone(), settings.plan(), gates()));
+        engines.push(Arc::downgrade(&engine));
+        let member = Member { family: family.clone(), keyed: Mutex::default() };
+        Self { engine, member: Arc::new(member) }
     }
-
-    staunch_retry::call_methods!();
 
     /// The policy's name.
     pub fn name(&self) -> &str {
-        self.0.engine.events().name()
+        self.engine.name()
     }
 
-    /// The breaker, to read, watch or force. It is disabled if the policy has none.
+    /// The breaker, to read, watch or force. It is disabled if the policy has none. What is forced
+    /// on it reaches the breakers of the policy's keys and hosts too.
     pub fn circuit(&self) -> &Circuit {
-        &self.0.circuit
+        &self.engine.gates().0
     }
 
     /// The limits, to read.
     pub fn limiter(&self) -> &Limiter {
-        &self.0.limiter
+        &self.engine.gates().1
     }
 
     /// A policy like this one for each key, such as a host, with its own breaker and budget. They
-    /// all share this one's limits, and follow its new settings. Up to `capacity` are kept.
-    pub fn by_key<K: Hash + Eq>(&self, capacity: usize) -> Keyed<K, Self> {
-        let (family, limiter) = (self.0.family.clone(), self.0.limiter.clone());
-        Keyed::new(capacity, move || Self::in_family(family.clone(), limiter.clone()))
+    /// all share this one's limits, and follow its new settings and what is forced on its breaker.
+    /// Up to `capacity` are kept.
+    pub fn by_key<K: Hash + Eq + Send + Sync + 'static>(&self, capacity: usize) -> Keyed<K, Self> {
+        let parent = self.clone();
+        let keyed = Keyed::new(capacity, move || {
+            let gates = || (parent.circuit().for_key(), parent.limiter().clone());
+            Self::join(&parent.member.family, gates)
+        });
+        self.member.keyed.lock().push(keyed.downgrade());
+        keyed
+    }
+
+    /// The state of each key's breaker, for the keys of type `K` that [`by_key`](Self::by_key) keeps
+    /// now. The hosts of an HTTP client's layer are `String`s.
+    pub fn states_by_key<K: Hash + Eq + Clone + Send + Sync + 'static>(&self) -> Vec<(K, State)> {
+        let maps: Vec<_> = self.member.keyed.lock().iter().collect();
+        let maps = maps.into_iter().filter_map(Keyed::<K, Self>::downcast);
+        let policies = maps.flat_map(|map| map.entries());
+        policies.map(|(key, policy)| (key, policy.circuit().state())).collect()
     }
 
     /// The current settings, to change and give to [`reconfigure`](Self::reconfigure).
     pub fn settings(&self) -> PolicyBuilder {
-        self.0.family.lock().settings.clone()
+        self.member.family.lock().settings.clone()
     }
 
     /// Takes new settings while running. The breaker keeps its state, the budget its balance, and
-    /// the limits their calls in flight. The name and the listeners stay as they were.
+    /// the limits their calls in flight. A call under way keeps its timeouts, attempts and delays.
+    /// The name and the listeners stay as they were.
     ///
     /// # Errors
-    /// A setting makes no sense. Nothing has changed.
+    /// As for [`PolicyBuilder::build`]. Nothing has changed.
     pub fn reconfigure(&self, settings: PolicyBuilder) -> Result<(), SettingError> {
         settings.check()?;
         self.take_checked(settings);
@@ -118,14 +129,14 @@ impl Policy {
     }
 
     pub(crate) fn take_checked(&self, settings: PolicyBuilder) {
-        let mut family = self.0.family.lock();
+        let mut family = self.member.family.lock();
         family.settings.take_steps_of(settings);
-        let Family { settings, members, .. } = &*family;
-        self.0.limiter.configure(&settings.limits);
+        let Family { settings, engines, .. } = &*family;
+        self.limiter().configure(&settings.limits);
         let mut moves = Vec::new();
-        for member in members.iter().filter_map(Weak::upgrade) {
-            member.engine.configure(settings.plan.clone());
-            moves.extend(member.circuit.configure(settings.breaker.clone()));
+        for engine in engines.iter() {
+            engine.configure(settings.plan());
+            moves.extend(engine.gates().0.configure(settings.breaker.clone()));
         }
         // Listeners may use the policy.
         drop(family);
@@ -133,48 +144,18 @@ impl Policy {
     }
 }
 
-/// What an attempt holds of the breaker and the limits.
-#[derive(Default)]
-pub struct Ticket {
-    breaker: staunch_breaker::Ticket,
-    past_breaker: bool,
-    limits: staunch_limit::Ticket,
-}
-
-#[doc(hidden)]
-impl Steps for Policy {
-    type Ticket = Ticket;
+impl Deref for Policy {
+    type Target = Engine<PolicyGates>;
 
     #[inline]
-    fn engine(&self) -> &Engine {
-        &self.0.engine
-    }
-
-    #[inline]
-    fn poll_admit(&self, ticket: &mut Ticket, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        if !std::mem::replace(&mut ticket.past_breaker, true) {
-            self.0.circuit.admit_into(&mut ticket.breaker)?;
-        }
-        self.0.limiter.poll_admit(&mut ticket.limits, cx)
-    }
-
-    /// The breaker may have opened meanwhile, and time in a queue is not the service's latency.
-    fn readmit(&self, ticket: &mut Ticket) -> Result<(), Stop> {
-        self.0.circuit.settle(&mut ticket.breaker, Verdict::Unsent);
-        self.0.circuit.admit_into(&mut ticket.breaker)
-    }
-
-    #[inline]
-    fn settle(&self, ticket: &mut Ticket, verdict: Verdict) {
-        ticket.past_breaker = false;
-        self.0.circuit.settle(&mut ticket.breaker, verdict);
-        self.0.limiter.settle(&mut ticket.limits, verdict);
+    fn deref(&self) -> &Self::Target {
+        &self.engine
     }
 }
 
 impl Idle for Policy {
     fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 && self.0.circuit.is_quiet() && self.0.engine.is_quiet()
+        Arc::strong_count(&self.engine) == 1 && self.circuit().is_quiet() && self.engine.is_quiet()
     }
 }
 

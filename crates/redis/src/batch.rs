@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::{
     Error, ErrorKind, Script,
     link::{Link, Request, decode},
-    places::Place,
+    pending::PendingCall,
 };
 
 /// Small enough that the server works on one call while this process reads the last one's reply,
@@ -27,7 +27,7 @@ pub(crate) struct Waiting {
     pub replicas: usize,
     pub reply: oneshot::Sender<Result<Value, Error>>,
     /// Bounds the queue: the step counts as waiting until it leaves, even if its caller has gone.
-    pub place: Place,
+    pub pending: PendingCall,
 }
 
 impl Waiting {
@@ -47,14 +47,14 @@ struct Batch {
 }
 
 /// A connection and the task that feeds it.
-pub(crate) struct Lane {
+pub(crate) struct Batcher {
     pub link: Arc<Link>,
     pub cluster: bool,
-    /// How long to wait for replicas, on the lane that does.
+    /// How long to wait for replicas, on the batcher that does.
     pub replica_wait: Option<Duration>,
 }
 
-impl Lane {
+impl Batcher {
     /// Serves the returned queue until it is dropped.
     pub fn spawn(self) -> mpsc::UnboundedSender<Waiting> {
         let (sender, mut queue) = mpsc::unbounded_channel();
@@ -180,9 +180,9 @@ struct Answered {
 impl Answered {
     fn wake_callers(self) -> usize {
         let (count, mut replies) = (self.steps.len(), self.replies.map(Vec::into_iter));
-        for Waiting { reply, place, .. } in self.steps {
+        for Waiting { reply, pending, .. } in self.steps {
             // First, so that the caller's next step does not take this one for company.
-            drop(place);
+            drop(pending);
             let _ = reply.send(match &mut replies {
                 Ok(replies) => replies.next().ok_or_else(Error::unexpected_reply),
                 Err(error) => Err(error.clone()),

@@ -8,9 +8,9 @@ use tokio::{
 
 use crate::{
     Builder, Error, ErrorKind, Script,
-    batch::{self, Lane, Waiting},
+    batch::{self, Batcher, Waiting},
     link::{Connection, Link, Request, decode},
-    places::{Place, Places},
+    pending::{PendingCall, PendingCalls},
     topology::Topology,
 };
 
@@ -30,7 +30,7 @@ pub(crate) struct Inner {
     /// Changes each time that the Sentinels name another primary.
     pub failovers: watch::Sender<()>,
     cluster: bool,
-    places: Arc<Places>,
+    pending_calls: Arc<PendingCalls>,
     queue: mpsc::UnboundedSender<Waiting>,
     replicated_queue: mpsc::UnboundedSender<Waiting>,
 }
@@ -73,14 +73,14 @@ impl Redis {
         let timeout = settings.timeout;
         let link = Link::new(topology.clone(), Some(connection), timeout);
         let replicated = Link::new(topology.clone(), None, timeout);
-        let lane = |link: &Arc<Link>, replica_wait| {
-            Lane { link: Arc::clone(link), cluster, replica_wait }.spawn()
+        let batcher = |link: &Arc<Link>, replica_wait| {
+            Batcher { link: Arc::clone(link), cluster, replica_wait }.spawn()
         };
         let inner = Arc::new(Inner {
-            queue: lane(&link, None),
-            replicated_queue: lane(&replicated, Some(timeout / 2)),
+            queue: batcher(&link, None),
+            replicated_queue: batcher(&replicated, Some(timeout / 2)),
             failovers: watch::Sender::new(()),
-            places: Places::new(settings.max_waiting, cluster),
+            pending_calls: PendingCalls::new(settings.max_waiting, cluster),
             topology,
             link,
             timeout,
@@ -134,19 +134,19 @@ impl Redis {
 
     /// Sends a plain command. It must be safe to send twice, and must not block.
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
-        let _place = self.0.places.take(None)?;
+        let _pending = self.0.pending_calls.take(None)?;
         decode(self.0.link.call(Request::One(command)).await?)
     }
 
     /// Like [`command`](Self::command), but commands that wait at the same moment travel together.
     pub async fn pipelined<T: FromRedisValue>(&self, command: Cmd) -> Result<T, Error> {
-        let (inner, place) = (&*self.0, self.0.places.take(None)?);
+        let (inner, pending) = (&*self.0, self.0.pending_calls.take(None)?);
         // A Cluster's pipeline goes to one node.
-        if inner.cluster || place.alone {
+        if inner.cluster || pending.alone {
             return decode(Box::pin(inner.link.call(Request::One(&command))).await?);
         }
         let (reply, answer) = oneshot::channel();
-        let _ = inner.queue.send(Waiting { script: None, command, replicas: 0, reply, place });
+        let _ = inner.queue.send(Waiting { script: None, command, replicas: 0, reply, pending });
         receive(answer).await
     }
 }
@@ -187,10 +187,10 @@ impl Step<'_> {
     /// # Cancel safety
     /// A dropped step may or may not run. Steps that overlap in time run in any order.
     pub async fn run<T: FromRedisValue>(self) -> Result<T, Error> {
-        let place = self.admit()?;
+        let pending = self.admit()?;
         let inner = &*self.redis.0;
-        if !place.alone || self.replicas > 0 {
-            return receive(self.enqueue(place)).await;
+        if !pending.alone || self.replicas > 0 {
+            return receive(self.enqueue(pending)).await;
         }
         // Boxed to keep the future small for the many callers that queue.
         let replies =
@@ -201,8 +201,10 @@ impl Step<'_> {
     /// Runs the steps in one trip to each server, and gives their replies in order. Each is atomic
     /// by itself, and succeeds or fails by itself.
     pub async fn run_all<T: FromRedisValue>(steps: Vec<Self>) -> Vec<Result<T, Error>> {
-        let queued: Vec<_> =
-            steps.into_iter().map(|step| step.admit().map(|place| step.enqueue(place))).collect();
+        let queued: Vec<_> = steps
+            .into_iter()
+            .map(|step| step.admit().map(|pending| step.enqueue(pending)))
+            .collect();
         let mut replies = Vec::with_capacity(queued.len());
         for answer in queued {
             replies.push(async { receive(answer?).await }.await);
@@ -210,7 +212,7 @@ impl Step<'_> {
         replies
     }
 
-    fn admit(&self) -> Result<Place, Error> {
+    fn admit(&self) -> Result<PendingCall, Error> {
         let keys = self.script.keys;
         if keys == 0 || self.command.args_iter().len() < batch::HEADER + keys {
             return Err(Error::config("a step needs a key, and as many keys as its script states"));
@@ -218,14 +220,14 @@ impl Step<'_> {
         if self.replicas > 0 && self.redis.0.topology.is_none() {
             return Err(Error::config("waiting for replicas needs a handle made from a URL"));
         }
-        self.redis.0.places.take(batch::words(&self.command).nth(batch::HEADER))
+        self.redis.0.pending_calls.take(batch::words(&self.command).nth(batch::HEADER))
     }
 
-    fn enqueue(self, place: Place) -> Answer {
+    fn enqueue(self, pending: PendingCall) -> Answer {
         let Self { redis, script, command, replicas } = self;
         let (reply, answer) = oneshot::channel();
         let queue = if replicas == 0 { &redis.0.queue } else { &redis.0.replicated_queue };
-        let _ = queue.send(Waiting { script: Some(script), command, replicas, reply, place });
+        let _ = queue.send(Waiting { script: Some(script), command, replicas, reply, pending });
         answer
     }
 }

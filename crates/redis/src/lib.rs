@@ -28,7 +28,7 @@ mod error;
 mod handle;
 mod key;
 mod link;
-mod places;
+mod pending;
 mod pubsub;
 mod scan;
 mod script;

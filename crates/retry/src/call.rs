@@ -5,45 +5,105 @@ use std::{
     ops::ControlFlow,
     pin::{Pin, pin},
     task::{Context, Poll, Waker},
-    time::{Duration, Instant},
 };
 
 use staunch_core::{
-    ByClass, ByError, Class, Classifier, Deadline, Error, WithText, events::Emitter,
+    ByClass, ByError, Class, Classifier, Classify, Error, Stop, WithText, events::Emitter,
+    gate::Now,
 };
 
 use crate::{
-    Attempt, Retrier,
-    engine::{Closure, ClosureWith, Course, Run, Steps, Work},
-    layer::{AttemptFuture, Lifting},
+    Attempt, Engine, Gates,
+    engine::{CallState, Closure, ClosureWith, Once, Run},
 };
+
+impl<G: Gates> Engine<G> {
+    /// Runs `work`, once for each attempt. What may have taken effect is never repeated.
+    #[inline]
+    pub fn call<T, E, F, Fut>(
+        &self,
+        work: F,
+    ) -> Calling<'_, impl Future<Output = Result<T, Error<E>>>>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+        E: Classify,
+    {
+        self.classify(ByClass).call(work)
+    }
+
+    /// As [`call`](Self::call), and `work` is told of its [`Attempt`].
+    #[inline]
+    pub fn call_with<T, E, F, Fut>(
+        &self,
+        work: F,
+    ) -> Calling<'_, impl Future<Output = Result<T, Error<E>>>>
+    where
+        F: FnMut(Attempt) -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+        E: Classify,
+    {
+        self.classify(ByClass).call_with(work)
+    }
+
+    /// Lets you write the loop, for attempts that borrow something mutably.
+    pub fn attempts<T, E>(&self) -> Attempts<G, ByClass, T, E> {
+        self.classify(ByClass).attempts()
+    }
+
+    /// Starts a call that is safe to run twice. Failures that may have taken effect are then
+    /// retried too, and the call can be hedged.
+    #[inline]
+    pub fn idempotent(&self) -> Call<'_, G> {
+        self.classify(ByClass).idempotent()
+    }
+
+    /// Starts a call whose whole results `classifier` classes, so that an `Ok` can be a failure.
+    #[inline]
+    pub fn classify<C>(&self, classifier: C) -> Call<'_, G, C> {
+        Call { engine: self, classifier, idempotent: false }
+    }
+
+    /// Starts a call whose errors a function classes.
+    #[inline]
+    pub fn classify_err<E, F: Fn(&E) -> Class>(&self, classify: F) -> Call<'_, G, ByError<F>> {
+        self.classify(ByError(classify))
+    }
+
+    /// Starts a call whose errors' own text goes into its events.
+    pub fn log_error_text(&self) -> Call<'_, G, WithText<ByClass>> {
+        self.classify(WithText(ByClass))
+    }
+}
+
+impl Engine {
+    /// Runs blocking `work`. See [`Call::call_blocking`].
+    pub fn call_blocking<T, E: Classify>(
+        &self,
+        work: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, Error<E>> {
+        self.classify(ByClass).call_blocking(work)
+    }
+}
 
 /// A call that is being described: whether it is idempotent, and how its failures are classed.
 #[derive(Debug)]
 #[must_use = "nothing runs until `call` is awaited"]
-pub struct Call<'a, P, C = ByClass> {
-    steps: &'a P,
-    classifier: C,
-    idempotent: bool,
+pub struct Call<'a, G: Gates, C = ByClass> {
+    pub(crate) engine: &'a Engine<G>,
+    pub(crate) classifier: C,
+    pub(crate) idempotent: bool,
 }
 
-impl<P, C: Clone> Clone for Call<'_, P, C> {
+impl<G: Gates, C: Clone> Clone for Call<'_, G, C> {
     fn clone(&self) -> Self {
         Self { classifier: self.classifier.clone(), ..*self }
     }
 }
 
-impl<P, C: Copy> Copy for Call<'_, P, C> {}
+impl<G: Gates, C: Copy> Copy for Call<'_, G, C> {}
 
-impl<'a, P> Call<'a, P> {
-    #[doc(hidden)]
-    #[inline]
-    pub fn new(steps: &'a P) -> Self {
-        Self { steps, classifier: ByClass, idempotent: false }
-    }
-}
-
-impl<'a, P: Steps, C> Call<'a, P, C> {
+impl<'a, G: Gates, C> Call<'a, G, C> {
     /// Says that running the call twice does no more than running it once. Failures that may have
     /// taken effect are then retried too, and the call can be hedged.
     #[inline]
@@ -60,21 +120,21 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
     /// Classes whole results, so that an `Ok` can be a failure. If the attempts end on such an
     /// `Ok`, the caller gets it.
     #[inline]
-    pub fn classify<D>(self, classifier: D) -> Call<'a, P, D> {
-        Call { steps: self.steps, classifier, idempotent: self.idempotent }
+    pub fn classify<D>(self, classifier: D) -> Call<'a, G, D> {
+        Call { engine: self.engine, classifier, idempotent: self.idempotent }
     }
 
     /// Classes errors with a function, for an error type that cannot implement `Classify`.
     #[inline]
-    pub fn classify_err<E, F: Fn(&E) -> Class>(self, classify: F) -> Call<'a, P, ByError<F>> {
+    pub fn classify_err<E, F: Fn(&E) -> Class>(self, classify: F) -> Call<'a, G, ByError<F>> {
         self.classify(ByError(classify))
     }
 
     /// Puts each error's own text in its retry's event. It is left out by default because it can
     /// hold URLs, keys or payloads. Call this after choosing the classifier.
-    pub fn log_error_text(self) -> Call<'a, P, WithText<C>> {
+    pub fn log_error_text(self) -> Call<'a, G, WithText<C>> {
         Call {
-            steps: self.steps,
+            engine: self.engine,
             classifier: WithText(self.classifier),
             idempotent: self.idempotent,
         }
@@ -91,10 +151,8 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
         Fut: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
     {
-        Calling {
-            events: self.steps.engine().events(),
-            run: AttemptFuture::<_, Lifting>::new(Run::new(self.course(), Closure(work))),
-        }
+        let run = Run::new(self.engine.new_call(self.idempotent), self.classifier, Closure(work));
+        Calling { run, events: self.engine.events() }
     }
 
     /// As [`call`](Self::call), and `work` is told of its [`Attempt`].
@@ -108,24 +166,18 @@ impl<'a, P: Steps, C> Call<'a, P, C> {
         Fut: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
     {
-        Calling {
-            events: self.steps.engine().events(),
-            run: AttemptFuture::<_, Lifting>::new(Run::new(self.course(), ClosureWith(work))),
-        }
+        let run =
+            Run::new(self.engine.new_call(self.idempotent), self.classifier, ClosureWith(work));
+        Calling { run, events: self.engine.events() }
     }
 
     /// Lets you write the loop, for attempts that borrow something mutably.
-    pub fn attempts<T, E>(self) -> Attempts<'a, P, C, T, E> {
-        Attempts(self.course())
-    }
-
-    #[inline]
-    fn course<T, E>(self) -> Course<&'a P, C, T, E> {
-        Course::new(self.steps, self.classifier, self.idempotent)
+    pub fn attempts<T, E>(self) -> Attempts<G, C, T, E> {
+        Attempts { call: self.engine.new_call(self.idempotent), classifier: self.classifier }
     }
 }
 
-impl<C> Call<'_, Retrier, C> {
+impl<C> Call<'_, (), C> {
     /// Runs blocking `work`, and sleeps on this thread between attempts. It needs no runtime.
     ///
     /// A running attempt cannot be cut off, but can read its limit from `Deadline::current()`.
@@ -133,21 +185,21 @@ impl<C> Call<'_, Retrier, C> {
     where
         C: Classifier<T, E> + Clone,
     {
-        /// How soon a cancellation is noticed.
-        const NAP: Duration = Duration::from_millis(20);
-        let mut course = self.course();
+        let mut call = self.engine.new_call(self.idempotent);
+        call.begin(&mut Now::default());
         let mut cx = Context::from_waker(Waker::noop());
-        loop {
-            let mut run = pin!(Run::new(course, Once(Some(async { work() }))));
+        let outcome = loop {
+            if let Err(reason) = call.wait_blocking(&self.classifier) {
+                break call.give_up(reason);
+            }
+            let once = Once(Some(async { work() }));
+            let mut run = pin!(Run::new(call, self.classifier.clone(), once));
             if let Poll::Ready(Some(outcome)) = run.as_mut().poll_attempt(&mut cx) {
-                return outcome.map_err(|boxed| *boxed);
+                break outcome;
             }
-            course = run.take_course();
-            let (delay, since) = (course.take_pause(), Instant::now());
-            while since.elapsed() < delay && !Deadline::current().is_cancelled() {
-                std::thread::sleep(delay.saturating_sub(since.elapsed()).min(NAP));
-            }
-        }
+            call = run.take_call();
+        };
+        outcome.map_err(|boxed| *boxed)
     }
 }
 
@@ -199,12 +251,15 @@ impl<F: Future> Future for Calling<'_, F> {
 /// # Ok(()) }
 /// ```
 #[must_use = "nothing runs until `run` is awaited"]
-pub struct Attempts<'a, P, C, T, E>(Course<&'a P, C, T, E>);
+pub struct Attempts<G, C, T, E> {
+    call: CallState<G, T, E>,
+    classifier: C,
+}
 
-impl<P: Steps, C: Classifier<T, E> + Clone, T, E> Attempts<'_, P, C, T, E> {
+impl<G: Gates, C: Classifier<T, E> + Clone, T, E> Attempts<G, C, T, E> {
     /// The number of the attempt that [`run`](Self::run) makes next, from 1.
     pub fn number(&self) -> u32 {
-        self.0.attempts().saturating_add(1)
+        self.call.attempts().saturating_add(1)
     }
 
     /// Runs one attempt. Breaks with the call's outcome, or waits out the delay and continues.
@@ -213,96 +268,26 @@ impl<P: Steps, C: Classifier<T, E> + Clone, T, E> Attempts<'_, P, C, T, E> {
         self,
         attempt: impl Future<Output = Result<T, E>>,
     ) -> ControlFlow<Result<T, Error<E>>, Self> {
-        let mut run = pin!(Run::new(self.0, Once(Some(attempt))));
-        if let Some(outcome) = poll_fn(|cx| run.as_mut().poll_attempt(cx)).await {
-            return ControlFlow::Break(outcome.map_err(|boxed| *boxed));
+        let Self { call, classifier } = self;
+        let mut run = pin!(Run::new(call, classifier.clone(), Once(Some(attempt))));
+        let outcome = match poll_fn(|cx| run.as_mut().poll_attempt(cx)).await {
+            Some(outcome) => outcome,
+            None => {
+                let mut rest = Self { call: run.take_call(), classifier };
+                match poll_fn(|cx| rest.poll_wait(cx)).await {
+                    Ok(()) => return ControlFlow::Continue(rest),
+                    Err(reason) => rest.call.give_up(reason),
+                }
+            }
+        };
+        if outcome.is_err() {
+            // A refusal takes no time, and a loop of them must still let other tasks run.
+            tokio::task::coop::consume_budget().await;
         }
-        let mut course = run.take_course();
-        poll_fn(|cx| course.poll_pause(cx)).await;
-        ControlFlow::Continue(Self(course))
+        ControlFlow::Break(outcome.map_err(|boxed| *boxed))
     }
-}
 
-/// One attempt of a loop that the caller drives.
-struct Once<F>(Option<F>);
-
-impl<T, E, F: Future<Output = Result<T, E>>> Work for Once<F> {
-    type Value = T;
-    type Error = E;
-    type Future = F;
-
-    const CAN_OVERLAP: bool = false;
-
-    fn start(&mut self, _: bool, _: impl FnOnce() -> Attempt) -> F {
-        self.0.take().expect("`poll_attempt` starts one attempt, and no hedge")
+    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
+        self.call.poll_wait(&self.classifier, cx)
     }
-}
-
-/// Gives a policy type the methods of [`Call`], so that a call can start with any of them.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! call_methods {
-    () => {
-        /// Runs `work`, once for each attempt. What may have taken effect is never repeated.
-        #[inline]
-        pub fn call<T, E, F, Fut>(
-            &self,
-            work: F,
-        ) -> $crate::Calling<'_, impl Future<Output = Result<T, $crate::Error<E>>>>
-        where
-            F: FnMut() -> Fut,
-            Fut: Future<Output = Result<T, E>>,
-            E: $crate::Classify,
-        {
-            $crate::Call::new(self).call(work)
-        }
-
-        /// As [`call`](Self::call), and `work` is told of its attempt.
-        #[inline]
-        pub fn call_with<T, E, F, Fut>(
-            &self,
-            work: F,
-        ) -> $crate::Calling<'_, impl Future<Output = Result<T, $crate::Error<E>>>>
-        where
-            F: FnMut($crate::Attempt) -> Fut,
-            Fut: Future<Output = Result<T, E>>,
-            E: $crate::Classify,
-        {
-            $crate::Call::new(self).call_with(work)
-        }
-
-        /// Lets you write the loop, for attempts that borrow something mutably.
-        pub fn attempts<T, E>(&self) -> $crate::Attempts<'_, Self, ::staunch_core::ByClass, T, E> {
-            $crate::Call::new(self).attempts()
-        }
-
-        /// Starts a call that is safe to run twice. Failures that may have taken effect are then
-        /// retried too, and the call can be hedged.
-        #[inline]
-        pub fn idempotent(&self) -> $crate::Call<'_, Self> {
-            $crate::Call::new(self).idempotent()
-        }
-
-        /// Starts a call whose whole results `classifier` classes, so that an `Ok` can be a failure.
-        #[inline]
-        pub fn classify<C>(&self, classifier: C) -> $crate::Call<'_, Self, C> {
-            $crate::Call::new(self).classify(classifier)
-        }
-
-        /// Starts a call whose errors a function classes.
-        #[inline]
-        pub fn classify_err<E, F: Fn(&E) -> $crate::Class>(
-            &self,
-            classify: F,
-        ) -> $crate::Call<'_, Self, ::staunch_core::ByError<F>> {
-            $crate::Call::new(self).classify_err(classify)
-        }
-
-        /// Starts a call whose errors' own text goes into its events.
-        pub fn log_error_text(
-            &self,
-        ) -> $crate::Call<'_, Self, ::staunch_core::WithText<::staunch_core::ByClass>> {
-            $crate::Call::new(self).log_error_text()
-        }
-    };
 }

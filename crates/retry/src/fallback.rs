@@ -7,8 +7,7 @@ use std::{
 };
 
 use staunch_core::{
-    Class, Error, Stop,
-    deadline::ambient::Inside,
+    Class, Error, NestedCalls, Stop,
     events::{Emitter, Event, What},
 };
 use tower_layer::Layer;
@@ -43,7 +42,7 @@ async fn or_else<T, E, F: Future<Output = Result<T, Error<E>>>>(
     call: impl Future<Output = Result<T, Error<E>>>,
     fallback: impl FnOnce(Error<E>) -> F,
 ) -> Result<T, Error<E>> {
-    let (outcome, inside) = Inside::contain(call).await;
+    let (outcome, nested) = NestedCalls::contain(call).await;
     let outcome = match outcome {
         Err(error) if wants_fallback(&error) => {
             let in_doubt = error.may_have_taken_effect();
@@ -57,7 +56,7 @@ async fn or_else<T, E, F: Future<Output = Result<T, Error<E>>>>(
         }
         outcome => outcome,
     };
-    inside.report();
+    nested.report();
     outcome
 }
 

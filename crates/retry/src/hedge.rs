@@ -1,9 +1,14 @@
 //! When to send a second attempt beside a slow one.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use staunch_core::SettingError;
+use tokio::time::Instant;
 
 /// Sends a second attempt when the first is slow, takes whichever succeeds first, and drops the
 /// other. Only idempotent calls are hedged, once each, and the retry budget pays.
@@ -38,9 +43,43 @@ impl fmt::Display for Hedge {
     }
 }
 
+/// A running [`Hedge`]: it says how long a first attempt has.
+#[derive(Debug)]
+pub(crate) struct HedgeTimer {
+    settings: Hedge,
+    /// In nanoseconds, and 0 until it is known.
+    p95: AtomicU64,
+    latencies: Latencies,
+}
+
+impl HedgeTimer {
+    pub(crate) fn new(settings: Hedge) -> Self {
+        Self { settings, p95: AtomicU64::new(0), latencies: Latencies::default() }
+    }
+
+    pub(crate) fn is_for(&self, settings: Hedge) -> bool {
+        self.settings == settings
+    }
+
+    #[inline]
+    pub(crate) fn delay(&self) -> Option<Duration> {
+        let p95 = || Some(self.p95.load(Relaxed)).filter(|nanos| *nanos > 0);
+        self.settings.after.or_else(|| p95().map(Duration::from_nanos))
+    }
+
+    /// A call that began at `started` has succeeded with no failure on the way.
+    pub(crate) fn learn(&self, started: Instant) {
+        if self.settings.after.is_none()
+            && let Some(p95) = self.latencies.add(started.elapsed())
+        {
+            self.p95.store((p95.as_nanos() as u64).max(1), Relaxed);
+        }
+    }
+}
+
 /// The latencies of recent calls.
 #[derive(Debug, Default)]
-pub(crate) struct Latencies(Mutex<Recent>);
+struct Latencies(Mutex<Recent>);
 
 #[derive(Debug, Default)]
 struct Recent {
@@ -53,7 +92,7 @@ impl Latencies {
     const FEWEST: usize = 64;
 
     /// Adds one, and now and then gives the new p95.
-    pub(crate) fn add(&self, latency: Duration) -> Option<Duration> {
+    fn add(&self, latency: Duration) -> Option<Duration> {
         // Under contention, a sample is as good as all of them.
         let mut recent = self.0.try_lock()?;
         let (slot, nanos) = (recent.seen % Self::KEPT, latency.as_nanos() as u64);

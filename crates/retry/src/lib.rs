@@ -24,19 +24,18 @@ mod budget;
 mod call;
 #[cfg(feature = "backoff")]
 mod compat;
-#[doc(hidden)]
-pub mod engine;
+mod engine;
 mod fallback;
 mod hedge;
 pub mod layer;
 mod retrier;
-mod schedule;
 mod settings;
 
 pub use attempt::Attempt;
 pub use backoff::{Backoff, Delays, Jitter};
 pub use budget::Budget;
 pub use call::{Attempts, Call, Calling};
+pub use engine::{Engine, Gates, Plan};
 pub use fallback::{FallbackLayer, FallbackService};
 pub use hedge::Hedge;
 pub use layer::{RetryLayer, TimeoutLayer};

@@ -1,59 +1,29 @@
 //! Retry on its own, with no breaker and no limits.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{ops::Deref, sync::Arc};
 
-use staunch_core::{Classify, Error, Idle, Stop, Verdict, events::Emitter};
+use staunch_core::{Idle, events::Emitter};
 
-use crate::{
-    Call,
-    engine::{Engine, Plan, Steps},
-};
+use crate::{Engine, Plan};
 
 /// Retries calls, from [`Retry::build`](crate::Retry::build). Clones share one budget, so keep one
 /// for each service that you call.
 #[derive(Clone, Debug)]
-pub struct Retrier(Arc<Engine>);
+pub struct Retrier(pub(crate) Arc<Engine>);
 
 impl Retrier {
     pub(crate) fn new(events: Emitter, plan: Plan) -> Self {
-        Self(Arc::new(Engine::new(events, plan)))
-    }
-
-    crate::call_methods!();
-
-    /// Runs blocking `work`. See [`Call::call_blocking`].
-    pub fn call_blocking<T, E: Classify>(
-        &self,
-        work: impl FnMut() -> Result<T, E>,
-    ) -> Result<T, Error<E>> {
-        Call::new(self).call_blocking(work)
+        Self(Arc::new(Engine::new(events, plan, ())))
     }
 }
 
-#[doc(hidden)]
-impl Steps for Retrier {
-    type Ticket = ();
+impl Deref for Retrier {
+    type Target = Engine;
 
     #[inline]
-    fn engine(&self) -> &Engine {
+    fn deref(&self) -> &Engine {
         &self.0
     }
-
-    #[inline]
-    fn poll_admit(&self, (): &mut (), _: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        Poll::Ready(Ok(()))
-    }
-
-    #[inline]
-    fn readmit(&self, (): &mut ()) -> Result<(), Stop> {
-        Ok(())
-    }
-
-    #[inline]
-    fn settle(&self, (): &mut (), _: Verdict) {}
 }
 
 impl Idle for Retrier {

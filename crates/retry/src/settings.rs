@@ -7,7 +7,7 @@ use staunch_core::{
     events::{Emitter, Event, Listeners},
 };
 
-use crate::{Backoff, Budget, Jitter, Retrier, engine::Plan};
+use crate::{Backoff, Budget, Jitter, Plan, Retrier};
 
 /// The classes that can be retried, in the order of [`Retry::rules`].
 pub(crate) const RETRIED: [&str; 5] =
@@ -16,6 +16,8 @@ pub(crate) const RETRIED: [&str; 5] =
 pub(crate) fn rule_index(class: Class) -> Option<usize> {
     RETRIED.iter().position(|name| *name == class.name())
 }
+
+const DEFAULT_ATTEMPTS: u32 = 3;
 
 /// The settings of retry.
 ///
@@ -30,7 +32,7 @@ pub struct Retry {
     pub(crate) max_retry_after: Duration,
     pub(crate) budget: Option<Budget>,
     /// Whether it outwaits refusals and inner policies too.
-    pub(crate) tireless: bool,
+    pub(crate) retry_refusals: bool,
     pub(crate) timeout: Option<Duration>,
     pub(crate) attempt_timeout: Option<Duration>,
     listeners: Listeners,
@@ -69,12 +71,12 @@ impl Rule {
 impl Default for Retry {
     fn default() -> Self {
         Self {
-            max_attempts: 3,
+            max_attempts: DEFAULT_ATTEMPTS,
             backoff: None,
             rules: Default::default(),
             max_retry_after: Duration::from_secs(60),
             budget: Some(Budget::default()),
-            tireless: false,
+            retry_refusals: false,
             timeout: None,
             attempt_timeout: None,
             listeners: Listeners::default(),
@@ -93,11 +95,13 @@ impl Retry {
     /// failure that must not be retried ends the call, so mark it `idempotent` if it can time out.
     pub fn forever() -> Self {
         let unlimited = Self::new().max_attempts(u32::MAX).max_retry_after(Duration::MAX);
-        Self { tireless: true, ..unlimited.without_budget() }
+        Self { retry_refusals: true, ..unlimited.without_budget() }
     }
 
     /// The most attempts for one call, the first included. The default is 3, and `u32::MAX` is
     /// no limit.
+    ///
+    /// With more than 3, one call at a time makes all its attempts whatever the [`Budget`] says.
     pub fn max_attempts(self, max_attempts: u32) -> Self {
         Self { max_attempts, ..self }
     }
@@ -175,7 +179,7 @@ impl Retry {
     /// Makes a retrier, whose calls share one budget. `name` is for events.
     ///
     /// # Errors
-    /// A setting makes no sense.
+    /// A count or a time is 0, or a number is out of its range. The error names the setting.
     pub fn build(self, name: &str) -> Result<Retrier, SettingError> {
         let (events, plan) = self.into_plan(name)?;
         Ok(Retrier::new(events, plan))
@@ -184,7 +188,7 @@ impl Retry {
     /// Makes a retrier, with its own budget, for each key, and keeps up to `capacity` of them.
     ///
     /// # Errors
-    /// A setting makes no sense.
+    /// A count or a time is 0, or a number is out of its range. The error names the setting.
     pub fn build_by_key<K: std::hash::Hash + Eq>(
         self,
         name: &str,
@@ -212,6 +216,15 @@ impl Retry {
             rule.check().map_err(|error| error.within(&format!("on_{class}")))?;
         }
         self.budget.iter().try_for_each(Budget::check).map_err(|error| error.within("budget"))
+    }
+
+    /// Whether the user asked for more attempts than the default, for failures of `class`.
+    pub(crate) fn is_persistent(&self, class: Class) -> bool {
+        self.attempts_for(class) > DEFAULT_ATTEMPTS
+    }
+
+    pub(crate) fn attempts_for(&self, class: Class) -> u32 {
+        self.rule(class).and_then(|rule| rule.max_attempts).unwrap_or(self.max_attempts)
     }
 
     pub(crate) fn rule(&self, class: Class) -> Option<&Rule> {

@@ -21,12 +21,12 @@ use crate::{
 
 /// A lease, and when it was asked for.
 #[derive(Clone, Copy)]
-pub(crate) struct Tenure {
+pub(crate) struct HeldLease {
     pub lease: Lease,
     asked_at: Instant,
 }
 
-impl Tenure {
+impl HeldLease {
     pub fn new(length: Duration) -> Self {
         Self { lease: Lease { owner: Owner::random(), length }, asked_at: Instant::now() }
     }
@@ -45,12 +45,12 @@ impl<I: Value> Shared<I> {
     pub async fn drive(
         &self,
         record: Record,
-        tenure: Tenure,
+        held: HeldLease,
         origin: Origin,
     ) -> Result<Progress, Error> {
         let Record { id, input, progress, .. } = record;
         let renew = || async {
-            match self.store.renew(self.definition.name(), &id, tenure.lease).await {
+            match self.store.renew(self.definition.name(), &id, held.lease).await {
                 Ok(true) => Renewal::Renewed,
                 Ok(false) => Renewal::Refused,
                 Err(_) => Renewal::Failed,
@@ -59,7 +59,7 @@ impl<I: Value> Shared<I> {
         let mut driver = Driver {
             shared: self,
             id: &id,
-            lease: tenure.lease,
+            lease: held.lease,
             entries: 0,
             logged: progress,
             unique_id: String::new(),
@@ -67,7 +67,7 @@ impl<I: Value> Shared<I> {
         let outcome = tokio::select! {
             // A process that wakes from a pause must learn that its lease is gone before it acts.
             biased;
-            () = keep(tenure.lease.length, tenure.asked_at, renew) => Err(Error::Unfinished),
+            () = keep(held.lease.length, held.asked_at, renew) => Err(Error::Unfinished),
             outcome = driver.run(input, origin) => outcome,
         };
         if let Err(Error::Unfinished) = outcome {

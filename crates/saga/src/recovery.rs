@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::{Deadline, wait::Pauses};
+use staunch_core::{Deadline, deadline::within_current, wait::Pauses};
 use tokio::{sync::OwnedSemaphorePermit, task::JoinHandle};
 
 use crate::{
     Error, Outputs, ParkReason, Saga, Value,
-    drive::{Origin, Tenure},
+    drive::{HeldLease, Origin},
     progress::Progress,
     saga::{Shared, outcome, read_outputs},
     store::Claim,
@@ -57,7 +57,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
             count += 1;
         }
         for task in tasks {
-            drop(Deadline::never().run(task).await.map_err(|_| Error::Unfinished)?);
+            drop(within_current(task).await.map_err(|_| Error::Unfinished)?);
         }
         self.shared.purge().await?;
         Ok(count)
@@ -86,19 +86,19 @@ impl<I: Value> Shared<I> {
         which: Claim<'_>,
         place: Option<OwnedSemaphorePermit>,
     ) -> Result<Option<Task>, Error> {
-        let tenure = Tenure::new(self.definition.lease);
-        let claim = self.store.claim(self.definition.name(), which, tenure.lease);
+        let held = HeldLease::new(self.definition.lease);
+        let claim = self.store.claim(self.definition.name(), which, held.lease);
         let (record, shared) = (self.ask("claim", claim).await?, self.clone());
         Ok(record.map(|record| {
             tokio::spawn(async move {
                 let _place = place;
-                shared.drive(record, tenure, Origin::TakenOver).await
+                shared.drive(record, held, Origin::TakenOver).await
             })
         }))
     }
 
     async fn pick_up(self: &Arc<Self>) -> Result<Option<Task>, Error> {
-        let place = Deadline::never().run(self.recoveries.clone().acquire_owned()).await;
+        let place = within_current(self.recoveries.clone().acquire_owned()).await;
         self.take_over(Claim::AnyAbandoned, place.map_err(|_| Error::Unfinished)?.ok()).await
     }
 

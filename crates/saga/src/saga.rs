@@ -4,6 +4,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use staunch_core::{
     BoxError, Deadline,
+    deadline::within_current,
     events::What,
     wait::{Pauses, persist},
 };
@@ -13,7 +14,7 @@ use tokio::{sync::Semaphore, task::JoinHandle};
 use crate::{
     Error, Outputs, ParkReason, Status, Value,
     builder::Definition,
-    drive::{Origin, Tenure},
+    drive::{HeldLease, Origin},
     progress::Progress,
     store::{Claim, Record, Store},
     values::encode,
@@ -67,16 +68,16 @@ impl<I: Value, O: Outputs> Saga<I, O> {
             Record { id: id.into(), status: Status::Active, input: bytes, progress, reason: None };
         let shared = self.shared.clone();
         let started = tokio::spawn(async move {
-            let tenure = Tenure::new(shared.definition.lease);
-            if !shared.create(&record, tenure).await? {
+            let held = HeldLease::new(shared.definition.lease);
+            if !shared.create(&record, held).await? {
                 return Ok(None);
             }
-            shared.drive(record, tenure, Origin::Caller(deadline)).await.map(Some)
+            shared.drive(record, held, Origin::Caller(deadline)).await.map(Some)
         });
         match outcome(started).await? {
             Some(progress) => read_outputs(&progress),
             None => {
-                let joined = Deadline::never().run(self.join(id, &fingerprint)).await;
+                let joined = within_current(self.join(id, &fingerprint)).await;
                 joined.unwrap_or(Err(Error::Unfinished))
             }
         }
@@ -122,7 +123,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
 
 /// Waits for a saga's task while the current deadline lasts.
 pub(crate) async fn outcome<T>(task: JoinHandle<Result<T, Error>>) -> Result<T, Error> {
-    match Deadline::never().run(task).await {
+    match within_current(task).await {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(_)) | Err(_) => Err(Error::Unfinished),
     }
@@ -148,9 +149,9 @@ impl<I> Shared<I> {
 
     /// Logs the start, and says whether the ID was free. After a lost reply it looks whether the
     /// record in the way is this one: left to a worker, its first step would be in doubt.
-    async fn create(&self, record: &Record, tenure: Tenure) -> Result<bool, Error> {
+    async fn create(&self, record: &Record, held: HeldLease) -> Result<bool, Error> {
         let create =
-            || self.ask("create", self.store.create(self.definition.name(), record, tenure.lease));
+            || self.ask("create", self.store.create(self.definition.name(), record, held.lease));
         let error = match create().await {
             Ok(created) => return Ok(created),
             Err(error) => error,

@@ -6,7 +6,7 @@
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
-use staunch_core::{Class, Deadline, events::What, wait::persist};
+use staunch_core::{Class, Deadline, deadline::within_current, events::What, wait::persist};
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
 use crate::{
@@ -80,7 +80,7 @@ pub(crate) struct Hooks(Option<JoinHandle<()>>);
 impl Sent {
     pub async fn outcome(self) -> sqlx::Result<Hooks> {
         let Some((outcome, task)) = self.0 else { return Ok(Hooks(None)) };
-        match Deadline::never().run(outcome).await {
+        match within_current(outcome).await {
             Ok(Ok(result)) => result.map(|()| Hooks(Some(task))),
             Ok(Err(_)) | Err(_) => Err(Fault::Uncertain.into()),
         }
@@ -90,7 +90,7 @@ impl Sent {
 impl Hooks {
     pub async fn finished(self) {
         if let Some(task) = self.0 {
-            let _ = Deadline::never().run(task).await;
+            let _ = within_current(task).await;
         }
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, Connection, Executor, SqlSafeStr, pool::PoolConnection};
 use sqlx_core::transaction::TransactionManager;
-use staunch_breaker::{Circuit, Ticket};
-use staunch_core::{Deadline, Failure, Verdict};
+use staunch_breaker::Permit;
+use staunch_core::{Deadline, Failure, gate::Verdict};
 use tokio::time::timeout;
 
 use crate::{
@@ -29,7 +29,8 @@ pub(crate) struct Borrowed<DB: Backend> {
     /// Whether the transaction has ever replaced the server's own limit.
     limited: bool,
     own_limit: Option<Duration>,
-    trial: Option<Trial>,
+    /// A call through the replica's breaker, which the first statement finishes.
+    permit: Option<Permit>,
 }
 
 /// A connection that is closed if dropped, so that the pool never sees it in mid-transaction.
@@ -37,9 +38,6 @@ struct Dirty<DB: Backend> {
     connection: Option<PoolConnection<DB>>,
     reset: Option<&'static str>,
 }
-
-/// A call through the replica's breaker, which the first statement settles.
-struct Trial(Circuit, Ticket);
 
 impl<DB: Backend> Borrowed<DB> {
     /// Borrows a connection and begins, from the replica if it suits and answers.
@@ -50,16 +48,15 @@ impl<DB: Backend> Borrowed<DB> {
         if mode.read_only
             && mode.isolation != Some(Isolation::Serializable)
             && let Some((replica, circuit)) = &database.replica
-            && let Ok(ticket) = circuit.admit()
+            && let Ok(mut permit) = circuit.permit()
         {
-            let mut trial = Trial(circuit.clone(), ticket);
             let half = Deadline::current().remaining().map_or(REPLICA_WAIT, |left| left / 2);
             if let Ok(Ok(mut open)) = timeout(half.min(REPLICA_WAIT), Self::on(replica, mode)).await
             {
-                open.trial = Some(trial);
+                open.permit = Some(permit);
                 return Ok(open);
             }
-            trial.settle(Verdict::Unhealthy);
+            permit.finish(Verdict::Unhealthy);
         }
         Self::on(&database.primary, mode).await
     }
@@ -67,7 +64,7 @@ impl<DB: Backend> Borrowed<DB> {
     async fn on(server: &Server<DB>, mode: Mode) -> sqlx::Result<Self> {
         let connection = Some(server.pool.acquire().await?);
         let dirty = Dirty { connection, reset: DB::AFTER_READ_ONLY.filter(|_| mode.read_only) };
-        let mut this = Self { dirty, limit: None, limited: false, own_limit: None, trial: None };
+        let mut this = Self { dirty, limit: None, limited: false, own_limit: None, permit: None };
         // Not `get_or_try_init`, under which one stalled connection would hold up all the others.
         this.own_limit = match server.own_limit.get() {
             Some(known) => *known,
@@ -125,8 +122,8 @@ impl<DB: Backend> Borrowed<DB> {
 
     /// Tells the replica's breaker how the first statement went.
     pub fn settle(&mut self, failure: Option<Failure>) {
-        if let Some(mut trial) = self.trial.take() {
-            trial.settle(Verdict::of(failure));
+        if let Some(mut permit) = self.permit.take() {
+            permit.finish(Verdict::of(failure));
         }
     }
 
@@ -198,17 +195,5 @@ async fn roll_back<DB: Backend>(connection: &mut DB::Connection) -> sqlx::Result
 impl<DB: Backend> Drop for Dirty<DB> {
     fn drop(&mut self) {
         drop(self.connection.take().map(PoolConnection::detach));
-    }
-}
-
-impl Trial {
-    fn settle(&mut self, verdict: Verdict) {
-        self.0.settle(&mut self.1, verdict);
-    }
-}
-
-impl Drop for Trial {
-    fn drop(&mut self) {
-        self.settle(Verdict::Abandoned);
     }
 }

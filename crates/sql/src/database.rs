@@ -127,7 +127,7 @@ impl<DB: Backend> Database<DB> {
     }
 
     pub(crate) fn report(&self, outcome: &'static str) {
-        if self.events.is_heard() {
+        if self.events.has_listeners() {
             self.events.emit(What::Transaction { outcome });
         }
     }

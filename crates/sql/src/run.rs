@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use staunch_core::{Class, Classifier, Error, Failure, Stop, deadline::ambient::Inside};
+use staunch_core::{Class, Classifier, Error, Failure, NestedCalls, Stop};
 use staunch_policy::Policy;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -52,9 +52,9 @@ impl<DB: Backend> Database<DB> {
                     }
                 }
             };
-            let (outcome, inside) = Inside::contain(attempting).await;
+            let (outcome, nested) = NestedCalls::contain(attempting).await;
             // The policy doubts any attempt that it cut off, but only COMMIT has an effect.
-            Inside { in_doubt: in_doubt && outcome.is_err(), ..inside }.report();
+            NestedCalls { in_doubt: in_doubt && outcome.is_err(), ..nested }.report();
             match outcome {
                 Ok(Committed { value, hooks, .. }) => {
                     hooks.finished().await;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Execute, Executor, Pool};
-use staunch_core::{Deadline, Failure, Stop};
+use staunch_core::{Deadline, Failure, Stop, deadline::within_current};
 
 use crate::{
     Backend, Database, Fault,
@@ -127,7 +127,7 @@ impl<DB: Backend> Transaction<DB> {
         if let Some(borrowed) = self.borrowed.take() {
             self.handed_over = true;
             self.database.report("rolled_back");
-            let _ = Deadline::never().run(borrowed.roll_back()).await;
+            let _ = within_current(borrowed.roll_back()).await;
         }
         Ok(())
     }

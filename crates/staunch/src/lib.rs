@@ -53,7 +53,7 @@ pub use staunch_core::testing;
 pub use staunch_core::{
     BoxError, Boxed, ByClass, ByError, CancellationToken, Class, Classifier, Classify, Deadline,
     Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
-    WithText, deadline, events,
+    WithText, deadline, events, gate,
 };
 #[cfg(feature = "http")]
 pub use staunch_http as http;
@@ -66,7 +66,9 @@ pub use staunch_lock as lock;
 #[cfg(feature = "config")]
 pub use staunch_policy::{Policies, PolicyFile, UnknownPolicy};
 #[cfg(feature = "policy")]
-pub use staunch_policy::{Policy, PolicyBuilder, PolicyLayer};
+pub use staunch_policy::{
+    Policy, PolicyBuilder, PolicyFuture, PolicyGates, PolicyLayer, PolicyService,
+};
 #[cfg(feature = "redis")]
 pub use staunch_redis as redis;
 #[cfg(feature = "retry")]

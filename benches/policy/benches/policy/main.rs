@@ -9,7 +9,7 @@ use std::time::Duration;
 use benchkit::{Contender, Table};
 use failsafe::futures::CircuitBreaker;
 use futures_util::TryFutureExt;
-use harness::{Load, closure, service, work};
+use harness::{Load, Pace, closure, service, work};
 use layered::{Execute, Service as _, Stack};
 use peers::*;
 use staunch::{Backoff, Breaker, BreakerLayer, LiftLayer, Policy, PolicyLayer, Retry, RetryLayer};
@@ -159,7 +159,9 @@ fn breaker(load: Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>)) {
 /// Peers that do less, and the call alone.
 fn unlike_work() {
     let mut table = Table::new("Beside peers that do less");
-    for load in Load::all().filter(|load| !load.errors && load.in_flight == 1) {
+    for load in
+        Load::all().filter(|load| load.pace == Pace::Polled && !load.errors && load.in_flight == 1)
+    {
         let (circuit, recloser) = (Breaker::new().build("bench").unwrap(), recloser());
         let breakers = vec![
             closure("staunch", load, || circuit.call(|| work(load))),

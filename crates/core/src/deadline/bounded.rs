@@ -9,8 +9,8 @@ use std::{
 use futures_core::Stream;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{Alarm, Deadline};
-use crate::Stop;
+use super::Deadline;
+use crate::{Stop, internal::Alarm};
 
 pin_project_lite::pin_project! {
     /// An `AsyncRead`, `AsyncWrite` or `Stream` under a deadline, from [`Deadline::bound`].
@@ -31,7 +31,7 @@ pin_project_lite::pin_project! {
 
 impl<T> Bounded<T> {
     pub(super) fn new(deadline: Deadline, inner: T) -> Self {
-        let (reading, writing) = Default::default();
+        let (reading, writing) = (Alarm::default(), Alarm::default());
         Self { inner, deadline, reading, writing, stream_ended: false }
     }
 

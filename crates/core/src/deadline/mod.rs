@@ -1,23 +1,22 @@
 //! How long the caller will wait.
 
-mod alarm;
-#[doc(hidden)]
-pub mod ambient;
+pub(crate) mod ambient;
 mod bounded;
 mod scope;
 mod tokens;
 
 use std::time::Duration;
 
-#[doc(hidden)]
-pub use alarm::Alarm;
 pub use bounded::Bounded;
 pub use scope::{Run, Scope};
 use tokens::Tokens;
 use tokio::{task::JoinHandle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use crate::Stop;
+use crate::{
+    Stop,
+    internal::{Alarm, earlier, later},
+};
 
 /// The time by which work must end, and the tokens that can end it sooner.
 ///
@@ -160,25 +159,19 @@ impl Deadline {
         Bounded::new(self.clone(), inner)
     }
 
+    #[inline]
+    pub(crate) fn tokens(&self) -> &[CancellationToken] {
+        self.tokens.as_slice()
+    }
+
     fn and(&self, other: &Self) -> Self {
         Self { at: earlier(self.at, other.at), tokens: self.tokens.and(&other.tokens) }
     }
 }
 
-/// The earlier of two limits, where `None` is no limit.
-#[doc(hidden)]
-#[inline]
-pub fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
-    match (a, b) {
-        (Some(a), Some(b)) => Some(a.min(b)),
-        _ => a.or(b),
-    }
-}
-
-/// `start + wait`, or `None` if that is so distant that tokio's timer could overflow.
-#[doc(hidden)]
-#[inline]
-pub fn later(start: Instant, wait: Duration) -> Option<Instant> {
-    const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-    if wait < CENTURY { start.checked_add(wait) } else { None }
+/// Runs `future` under the current deadline, and drops it when that ends.
+///
+/// The deadline is the one that is current when the result is first polled.
+pub fn within_current<F: IntoFuture>(future: F) -> Run<F::IntoFuture> {
+    Deadline::never().run(future)
 }

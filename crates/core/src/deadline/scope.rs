@@ -5,8 +5,8 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::{Alarm, Deadline, ambient};
-use crate::Stop;
+use super::{Deadline, ambient};
+use crate::{Stop, internal::Alarm};
 
 pin_project_lite::pin_project! {
     /// The future of [`Deadline::scope`] and [`Deadline::detach`].

@@ -21,7 +21,8 @@ pub struct Event {
 pub enum What {
     /// An attempt ended, in a failure of `class` or else in success.
     Attempt { class: Option<Class> },
-    /// Attempt number `attempt` of a call failed, and another follows after `delay`.
+    /// Attempt number `attempt` of a call failed, and another follows `delay` after that failure.
+    /// A retry that has to wait for the budget is reported only when it goes.
     Retry { call: CallId, attempt: u32, delay: Duration, cause: Cause },
     /// A slow attempt was joined by a second one.
     Hedge { call: CallId },
@@ -99,7 +100,7 @@ impl fmt::Display for What {
                 write!(f, "an attempt failed: {}", class.name())
             }
             Self::Retry { attempt, delay, cause, .. } => {
-                write!(f, "attempt {attempt} failed ({cause}); retrying in {delay:.0?}")
+                write!(f, "attempt {attempt} failed ({cause}); retrying after {delay:.0?}")
             }
             Self::Hedge { .. } => f.write_str("hedging a slow attempt"),
             Self::GaveUp { attempts, reason, .. } => {

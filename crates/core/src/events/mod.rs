@@ -2,7 +2,8 @@
 //!
 //! Every [`Event`] goes to `tracing` under the target `staunch`, to the listeners of the part that
 //! raised it, and to the process-wide listeners added with [`listen`]. Listeners run on the
-//! caller's task, with no lock held, so they should be quick.
+//! caller's task, with no lock held, so they should be quick. One that panics harms neither the
+//! call nor the other listeners.
 
 mod event;
 #[cfg(feature = "metrics")]
@@ -11,6 +12,7 @@ mod trace;
 
 use std::{
     fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -100,7 +102,7 @@ impl Emitter {
     /// Whether anyone would hear a routine event, such as a successful attempt or a cache hit.
     /// Hot paths ask this first.
     #[inline]
-    pub fn is_heard(&self) -> bool {
+    pub fn has_listeners(&self) -> bool {
         self.listeners.0.is_some()
             || ANY_EVERYWHERE.load(Relaxed)
             || tracing::level_enabled!(tracing::Level::TRACE)
@@ -108,13 +110,21 @@ impl Emitter {
 
     /// Reports what happened.
     pub fn emit(&self, what: What) {
-        trace::log(&self.name, &what);
+        shielded(|| trace::log(&self.name, &what));
         let everywhere = match ANY_EVERYWHERE.load(Relaxed) {
             true => EVERYWHERE.read().clone(),
             false if self.listeners.0.is_none() => return,
             false => Listeners::default(),
         };
         let event = Event { source: self.name.clone(), what };
-        self.listeners.iter().chain(everywhere.iter()).for_each(|listener| listener(&event));
+        for listener in self.listeners.iter().chain(everywhere.iter()) {
+            shielded(|| listener(&event));
+        }
     }
+}
+
+/// Keeps a panic in a listener or a `tracing` subscriber from the call, where it could lose a
+/// result, or abort the process if the event came from a `Drop`. The panic hook still reports it.
+fn shielded(report: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(report));
 }

@@ -141,7 +141,7 @@ where
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        let mut ready = crate::take_ready(&mut self.inner);
+        let mut ready = crate::lift::take_ready(&mut self.inner);
         Box::pin(self.faults.call(move || ready.call(request)))
     }
 }

@@ -6,7 +6,6 @@ mod message;
 mod reqwest;
 
 use std::{
-    ops::Deref,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -17,9 +16,9 @@ pub use classify::{HttpError, Responses};
 pub(crate) use classify::{causes, is_tls_refusal};
 use http::HeaderValue;
 pub use message::{Copies, HttpRequest, HttpResponse};
-use staunch_core::{Deadline, Error, Keyed, deadline::ambient::Inside, problem::EFFECT};
-use staunch_policy::Policy;
-use staunch_retry::layer::{CopiedBy, Lifting, Requests, Sent, send};
+use staunch_core::{Deadline, Error, Keyed, NestedCalls, problem::EFFECT};
+use staunch_policy::{Policy, PolicyFuture};
+use staunch_retry::layer::{CopiedBy, Requests};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -104,22 +103,25 @@ impl<Q> ClientLayer<Q> {
         let idempotent = idempotent_method || keyed;
         let sent_to = (!idempotent).then(|| request.redirectable_url().map(Box::from)).flatten();
         let exchange = Exchange { responses: self.responses, keyed, sent_to };
-        let policy = Host(self.hosts.get(request.host()));
+        let policy = self.hosts.get(request.host());
         let service = Timed { inner: service, on: self.sends_deadline };
-        let sent = send(policy, exchange, idempotent, service, request, self.requests.clone());
-        ClientFuture { sent, inside: Inside::default(), added_key }
+        let call = policy.classify(exchange).idempotent_if(idempotent);
+        let sent = call.send(service, request, self.requests.clone());
+        ClientFuture { sent, nested: NestedCalls::default(), added_key, _in_use: policy }
     }
 }
 
-type Sending<S, R, Q> = ClientFuture<Sent<Host, Exchange, Timed<S>, R, Lifting, Q>>;
+type Sending<S, R, Q> = ClientFuture<PolicyFuture<Timed<S>, R, Exchange, Q>>;
 
 pin_project_lite::pin_project! {
     /// Adds to the last response what the caller needs in order to try again safely.
     pub struct ClientFuture<F> {
         #[pin]
         sent: F,
-        inside: Inside,
+        nested: NestedCalls,
         added_key: Option<HeaderValue>,
+        // Keeps the host from looking idle, and so from being the first to be forgotten.
+        _in_use: Policy,
     }
 }
 
@@ -128,9 +130,9 @@ impl<T: HttpResponse, E, F: Future<Output = Result<T, E>>> Future for ClientFutu
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        this.inside.watch(|| this.sent.poll(cx)).map_ok(|mut response| {
+        this.nested.watch(|| this.sent.poll(cx)).map_ok(|mut response| {
             let headers = response.headers_mut();
-            if this.inside.in_doubt && !headers.contains_key(EFFECT) {
+            if this.nested.in_doubt && !headers.contains_key(EFFECT) {
                 let _ = headers.try_insert(EFFECT, HeaderValue::from_static("unknown"));
             }
             if let Some(key) = this.added_key.take() {
@@ -138,16 +140,6 @@ impl<T: HttpResponse, E, F: Future<Output = Result<T, E>>> Future for ClientFutu
             }
             response
         })
-    }
-}
-
-pub struct Host(Policy);
-
-impl Deref for Host {
-    type Target = Policy;
-
-    fn deref(&self) -> &Policy {
-        &self.0
     }
 }
 

@@ -82,7 +82,7 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let mut ready = staunch_core::take_ready(&mut self.inner);
+        let mut ready = staunch_core::internal::take_ready(&mut self.inner);
         let deadline = self.layer.deadline(request.headers());
         let content_type = request.headers().get(header::CONTENT_TYPE);
         let is_grpc = content_type.is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));

@@ -158,7 +158,7 @@ where
             return Box::pin(self.inner.call(request).map_ok(|response| response.map(Body::new)));
         }
         let (settings, mut ready) =
-            (self.layer.0.clone(), staunch_core::take_ready(&mut self.inner));
+            (self.layer.0.clone(), staunch_core::internal::take_ready(&mut self.inner));
         let handler = move |request| ready.call(request).map_ok(|response| response.map(Body::new));
         Box::pin(async move {
             match settings.identify(request).await {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::PgConnection;
-use staunch_core::{Deadline, SettingError};
+use staunch_core::{SettingError, deadline::within_current};
 
 use crate::codec::Serde;
 use crate::store::{Action, RecordId, Reply, State, Step, Token};
@@ -77,7 +77,7 @@ impl Idempotency {
         };
         let limit = settings.max_wait.max(settings.store_timeout);
         let reply = tokio::time::timeout(limit, super::apply(transaction, &id, &claim, None));
-        let reply = Deadline::never().run(reply).await.map_err(Error::Stopped)?;
+        let reply = within_current(reply).await.map_err(Error::Stopped)?;
         let record = match reply.map_err(|_| Error::InProgress)?? {
             Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
             Reply::Applied => {

@@ -81,6 +81,7 @@ fn budget(field: Field) -> Result<Budget, Problem> {
         per_success: |field| field.number(),
         decay: Field::duration,
         trickle: |field| field.number(),
+        max_wait: Field::duration,
     )
 }
 

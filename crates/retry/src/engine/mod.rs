@@ -1,141 +1,98 @@
 //! The one attempt loop, behind closures, user-owned loops, blocking calls and tower layers.
 //!
-//! [`Run`] is the loop. A `Flight` is one attempt in it, and a `Course` is what the call remembers
-//! between attempts; `landing` decides what follows each. An [`Engine`] is what a policy's calls share.
+//! | File | Holds |
+//! |---|---|
+//! | `run` | The loop, and the hedge |
+//! | `attempt` | One attempt: through the gates, then under its time limit |
+//! | `state` | What a call remembers, with its one snapshot of the settings |
+//! | `decide` | The pure function that says what follows a failure |
+//! | `ending` | Acting on an attempt's result: telling the gates, the budget and the listeners |
+//! | `wait` | The wait before an attempt: its delay, and its turn from the budget |
 
-mod course;
-mod flight;
-mod landing;
+mod attempt;
+mod decide;
+mod ending;
 mod plan;
 mod run;
+mod schedule;
+mod state;
+mod wait;
 mod work;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
-    },
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{fmt, sync::Arc};
 
-pub use course::Course;
-use parking_lot::RwLock;
 pub use plan::Plan;
-pub use run::Run;
-use staunch_core::{Stop, Verdict, events::Emitter};
-pub use work::{Closure, ClosureWith, Work};
+pub(crate) use run::Run;
+pub(crate) use state::CallState;
+use state::Snapshot;
+use staunch_core::{events::Emitter, gate::Gate, internal::PerThreadArc};
+pub(crate) use work::{Closure, ClosureWith, Once, Work};
 
-use crate::{budget::Account, hedge::Latencies};
+use crate::budget::Account;
 
-/// A policy, as the loop sees it: an engine, and the gates that each attempt passes.
-pub trait Steps: Clone + Send + Sync {
-    /// What an attempt holds while it passes the gates and runs.
-    type Ticket: Default;
+/// The gates that an [`Engine`] can put its attempts through: any [`Gate`] whose clones share
+/// their state.
+pub trait Gates: Gate + Clone + Send + Sync {}
 
-    fn engine(&self) -> &Engine;
+impl<G: Gate + Clone + Send + Sync> Gates for G {}
 
-    /// Lets an attempt in or refuses it. Any wait must be bounded.
-    fn poll_admit(&self, ticket: &mut Self::Ticket, cx: &mut Context<'_>)
-    -> Poll<Result<(), Stop>>;
-
-    /// Checks again an attempt that had to wait, just before it starts.
-    fn readmit(&self, ticket: &mut Self::Ticket) -> Result<(), Stop>;
-
-    /// Gives back whatever the ticket holds. It is called once for each attempt, admitted or not.
-    fn settle(&self, ticket: &mut Self::Ticket, verdict: Verdict);
-}
-
-/// The timeouts, retry and hedging of one policy.
+/// Timeouts, retry and hedging, over the gates `G` that each attempt passes.
 ///
-/// A call that succeeds at once reads only the atomics, which mirror the plan.
-#[derive(Debug)]
-pub struct Engine {
-    features: AtomicU8,
-    timeout: AtomicLimit,
-    attempt_timeout: AtomicLimit,
-    hedge_after: AtomicLimit,
-    account: Account,
+/// A [`Retrier`](crate::Retrier) is an engine with no gates, and a `Policy` is one with a breaker
+/// and limits. Both dereference to it, so its methods are theirs.
+pub struct Engine<G: Gates = ()> {
+    current: PerThreadArc<Snapshot<G>>,
+    /// The parts of the snapshot that never change.
+    gates: G,
     events: Emitter,
-    latencies: Latencies,
-    plan: RwLock<Arc<Plan>>,
+    account: Arc<Account>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Features(u8);
-
-impl Features {
-    const RETRY: u8 = 1;
-    const BUDGET: u8 = 2;
-    const TIMEOUTS: u8 = 4;
-    const HEDGE: u8 = 8;
-    const HEDGE_AT_P95: u8 = 16;
-
-    #[inline]
-    fn has(self, any_of: u8) -> bool {
-        self.0 & any_of != 0
-    }
-}
-
-impl Engine {
+impl<G: Gates> Engine<G> {
     /// `plan` must have been checked.
-    pub fn new(events: Emitter, plan: Plan) -> Self {
-        let engine = Self {
-            features: AtomicU8::default(),
-            timeout: AtomicLimit::default(),
-            attempt_timeout: AtomicLimit::default(),
-            hedge_after: AtomicLimit::default(),
-            account: Account::new(plan.budget().unwrap_or_default()),
-            events,
-            latencies: Latencies::default(),
-            plan: RwLock::default(),
-        };
-        engine.configure(plan);
-        engine
+    #[doc(hidden)]
+    pub fn new(events: Emitter, plan: Plan, gates: G) -> Self {
+        let account = Arc::new(Account::new(plan.budget().unwrap_or_default()));
+        let snapshot = Snapshot::new(plan, gates.clone(), events.clone(), account.clone());
+        Self { current: PerThreadArc::new(snapshot), gates, events, account }
     }
 
-    /// Takes a plan that has been checked, and keeps the budget's balance.
+    /// Takes a plan that has been checked. The budget keeps its balance, and calls under way keep
+    /// the settings that they began with.
+    #[doc(hidden)]
     pub fn configure(&self, plan: Plan) {
-        let mut current = self.plan.write();
-        let features = [
-            (Features::RETRY, plan.retry.is_some()),
-            (Features::BUDGET, plan.budget().is_some()),
-            (Features::TIMEOUTS, plan.total_limit().or(plan.attempt_limit()).is_some()),
-            (Features::HEDGE, plan.hedge.is_some()),
-            (Features::HEDGE_AT_P95, plan.hedge.is_some_and(|hedge| hedge.after.is_none())),
-        ];
-        self.features.store(features.iter().map(|&(bit, on)| bit * u8::from(on)).sum(), Relaxed);
-        self.timeout.set(plan.total_limit());
-        self.attempt_timeout.set(plan.attempt_limit());
-        if plan.hedge != current.hedge {
-            self.hedge_after.set(plan.hedge.and_then(|hedge| hedge.after));
-        }
         self.account.configure(plan.budget().unwrap_or_default());
-        *current = Arc::new(plan);
+        self.current.update(|snapshot| snapshot.take_plan(plan));
     }
 
-    pub fn events(&self) -> &Emitter {
+    /// Its name in events.
+    pub fn name(&self) -> &str {
+        self.events.name()
+    }
+
+    /// The gates that each attempt passes.
+    pub fn gates(&self) -> &G {
+        &self.gates
+    }
+
+    /// Whether the budget remembers no trouble.
+    pub fn is_quiet(&self) -> bool {
+        self.account.is_quiet()
+    }
+
+    pub(crate) fn events(&self) -> &Emitter {
         &self.events
     }
 
-    /// Whether the budget shows no recent trouble.
-    pub fn is_quiet(&self) -> bool {
-        self.account.is_full()
+    /// The state of a call that has yet to begin.
+    #[inline]
+    pub(crate) fn new_call<T, E>(&self, idempotent: bool) -> CallState<G, T, E> {
+        CallState::new(self.current.get(), idempotent)
     }
 }
 
-/// An optional duration in nanoseconds, where 0 is none. So is anything over 584 years.
-#[derive(Debug, Default)]
-struct AtomicLimit(AtomicU64);
-
-impl AtomicLimit {
-    fn set(&self, limit: Option<Duration>) {
-        let nanos = limit.and_then(|limit| limit.as_nanos().max(1).try_into().ok());
-        self.0.store(nanos.unwrap_or(0), Relaxed);
-    }
-
-    #[inline]
-    fn get(&self) -> Option<Duration> {
-        Some(self.0.load(Relaxed)).filter(|nanos| *nanos > 0).map(Duration::from_nanos)
+impl<G: Gates> fmt::Debug for Engine<G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Engine").field(&self.name()).finish()
     }
 }

@@ -6,12 +6,12 @@ use staunch_core::{Class, SettingError};
 
 use crate::{Budget, Hedge, Retry, settings::RETRIED};
 
+/// It is shared with `staunch-policy`, whose builder fills it in.
 #[derive(Clone, Debug, Default)]
+#[doc(hidden)]
 pub struct Plan {
     pub timeout: Option<Duration>,
     pub attempt_timeout: Option<Duration>,
-    /// The total and attempt timeouts to use where none is given. They bend to fit one that is.
-    pub standard_limits: Option<(Duration, Duration)>,
     pub retry: Option<Retry>,
     pub hedge: Option<Hedge>,
 }
@@ -37,19 +37,11 @@ impl Plan {
     }
 
     pub fn total_limit(&self) -> Option<Duration> {
-        let (total, attempt) = self.given_limits();
-        total.or(self.standard_limits.map(|(total, _)| total.max(attempt.unwrap_or_default())))
+        self.timeout.or_else(|| self.retry.as_ref()?.timeout)
     }
 
     pub fn attempt_limit(&self) -> Option<Duration> {
-        let (total, attempt) = self.given_limits();
-        attempt.or(self.standard_limits.map(|(_, it)| it.min(total.unwrap_or(Duration::MAX))))
-    }
-
-    fn given_limits(&self) -> (Option<Duration>, Option<Duration>) {
-        let retry = self.retry.as_ref();
-        let total = self.timeout.or_else(|| retry?.timeout);
-        (total, self.attempt_timeout.or_else(|| retry?.attempt_timeout))
+        self.attempt_timeout.or_else(|| self.retry.as_ref()?.attempt_timeout)
     }
 
     /// Hedges are paid for even where nothing is retried.
@@ -122,7 +114,13 @@ impl Plan {
             UNHINTED.iter().filter_map(|class| retry.own_backoff(*class)).chain([general]);
         let delays = backoffs.flat_map(|it| it.longest_delays().take(retries.min(1000) as usize));
         let hint = retry.max_retry_after.saturating_add(retry.max_retry_after / 5);
-        delays.fold(hint, Duration::max).checked_mul(retries)
+        let each = delays.fold(hint, Duration::max);
+        let (for_budget, held) = match retry.budget {
+            // A call can also be held before its first attempt.
+            Some(budget) => (budget.longest_wait(), 1),
+            None => (Duration::ZERO, 0),
+        };
+        each.checked_add(for_budget)?.checked_mul(retries.checked_add(held)?)
     }
 }
 

@@ -1,97 +1,102 @@
 //! The attempt loop.
 
 use std::{
-    ops::Deref,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
-use staunch_core::{Classifier, deadline::Alarm};
-use tokio::time::Instant;
+use staunch_core::{
+    Classifier, Error,
+    gate::{Gate, Now},
+    internal::Alarm,
+};
+use tokio::{task::coop, time::Instant};
 
-use super::{Course, Steps, Work, flight::Flight, work::Outcome};
-
-type TicketOf<P> = <<P as Deref>::Target as Steps>::Ticket;
+use super::{CallState, Work, attempt::RunningAttempt, ending::Outcome};
 
 pin_project_lite::pin_project! {
-    /// Attempts, and the delays between them, until the call has its outcome.
+    /// Attempts, and the waits between them, until the call has its outcome.
     #[must_use = "futures do nothing unless awaited"]
     #[project = Parts]
-    pub struct Run<P, C, W>
-    where
-        P: Deref,
-        P::Target: Steps,
-        W: Work,
-    {
+    pub(crate) struct Run<G: Gate, C, W: Work> {
         #[pin]
-        flight: Flight<W::Future, TicketOf<P>>,
-        hedge: Option<Box<Hedging<W::Future, TicketOf<P>>>>,
+        attempt: RunningAttempt<W::Future, G::Pass>,
+        hedge: Option<Box<Hedging<W::Future, G::Pass>>>,
         work: W,
-        course: Course<P, C, W::Value, W::Error>,
-        over: bool,
+        classifier: C,
+        call: CallState<G, W::Value, W::Error>,
+        stage: Stage<W::Error>,
     }
 
-    impl<P, C, W> PinnedDrop for Run<P, C, W>
-    where
-        P: Deref,
-        P::Target: Steps,
-        W: Work,
-    {
+    impl<G: Gate, C, W: Work> PinnedDrop for Run<G, C, W> {
         fn drop(this: Pin<&mut Self>) {
             this.project().abandon();
         }
     }
 }
 
-enum Hedging<F, K> {
-    Due(Instant, Alarm),
-    Sent(Pin<Box<Flight<F, K>>>),
+enum Stage<E> {
+    Attempting,
+    Refused(Box<Error<E>>),
     Over,
 }
 
-impl<P, C, W> Run<P, C, W>
-where
-    P: Deref<Target: Steps>,
-    C: Classifier<W::Value, W::Error>,
-    W: Work,
-{
-    #[inline(always)]
-    pub(crate) fn new(course: Course<P, C, W::Value, W::Error>, work: W) -> Self {
-        Self { flight: Flight::default(), hedge: None, work, course, over: false }
+enum Hedging<F, P> {
+    Due(Instant, Alarm),
+    Sent(Pin<Box<RunningAttempt<F, P>>>),
+    Over,
+}
+
+/// The call's outcome, or `None` if it goes on.
+type Progressed<W> = Option<Outcome<<W as Work>::Value, <W as Work>::Error>>;
+
+impl<G: Gate, C: Classifier<W::Value, W::Error>, W: Work> Run<G, C, W> {
+    #[inline]
+    pub(crate) fn new(call: CallState<G, W::Value, W::Error>, classifier: C, work: W) -> Self {
+        Self {
+            attempt: RunningAttempt::default(),
+            hedge: None,
+            work,
+            classifier,
+            call,
+            stage: Stage::Attempting,
+        }
     }
 
-    /// Takes the course back between attempts, for a loop that the caller drives.
-    pub(crate) fn take_course(self: Pin<&mut Self>) -> Course<P, C, W::Value, W::Error>
-    where
-        P: Clone,
-        C: Clone,
-    {
-        self.project().course.take()
+    /// Takes the call back between attempts, for a loop that the caller drives.
+    pub(crate) fn take_call(self: Pin<&mut Self>) -> CallState<G, W::Value, W::Error> {
+        self.project().call.take()
     }
 
-    /// Waits out the delay, if one is due, and runs one attempt with its hedge. `None` means that
-    /// the call goes on.
-    #[inline(always)]
-    pub(crate) fn poll_attempt(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Outcome<W>>> {
-        let mut this = self.project();
+    /// Waits, if a wait is due, and runs one attempt with its hedge.
+    #[inline]
+    pub(crate) fn poll_attempt(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Progressed<W>> {
+        let (mut this, now) = (self.project(), &mut Now::default());
         if this.hedge.is_some() {
             return this.poll_hedged(cx);
         }
-        let course = &mut *this.course;
-        if course.is_pausing() {
-            ready!(course.poll_pause(cx));
+        let was_running = this.attempt.is_running();
+        let call = &mut *this.call;
+        if !was_running {
+            call.begin(now);
+            if call.is_waiting()
+                && let Err(reason) = ready!(call.poll_wait(this.classifier, cx))
+            {
+                return Poll::Ready(Some(call.give_up(reason)));
+            }
         }
-        let was_running = this.flight.is_running();
-        if let Poll::Ready(landing) = this.flight.as_mut().poll(course, this.work, cx) {
-            return Poll::Ready(course.land(this.flight, landing, this.work, false));
+        if let Poll::Ready(result) = this.attempt.as_mut().poll(call, this.work, now, cx) {
+            return Poll::Ready(call.on_result(
+                this.attempt,
+                result,
+                (this.work, this.classifier),
+                false,
+            ));
         }
         if W::CAN_OVERLAP
             && !was_running
-            && let Some(at) = course.hedge_at(this.flight.waited())
-            && this.flight.is_running()
+            && this.attempt.is_running()
+            && let Some(at) = call.hedge_at(now)
             && this.work.can_repeat()
         {
             *this.hedge = Some(Box::new(Hedging::Due(at, Alarm::default())));
@@ -101,24 +106,19 @@ where
     }
 }
 
-impl<P, C, W> Parts<'_, P, C, W>
-where
-    P: Deref<Target: Steps>,
-    W: Work,
-{
+impl<G: Gate, C: Classifier<W::Value, W::Error>, W: Work> Parts<'_, G, C, W> {
     /// Polls the first attempt, then its hedge. One that fails leaves the call to the other.
     #[inline(never)]
-    fn poll_hedged(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<W>>>
-    where
-        C: Classifier<W::Value, W::Error>,
-    {
-        let course = &mut *self.course;
-        if self.flight.is_running()
-            && let Poll::Ready(landing) = self.flight.as_mut().poll(course, self.work, cx)
+    fn poll_hedged(&mut self, cx: &mut Context<'_>) -> Poll<Progressed<W>> {
+        let (call, now) = (&mut *self.call, &mut Now::default());
+        if self.attempt.is_running()
+            && let Poll::Ready(result) = self.attempt.as_mut().poll(call, self.work, now, cx)
         {
-            let rival = matches!(self.hedge.as_deref(), Some(Hedging::Sent(it)) if it.is_running());
-            let outcome = course.land(self.flight.as_mut(), landing, self.work, rival);
-            if outcome.is_some() || !rival {
+            let hedge_running =
+                matches!(self.hedge.as_deref(), Some(Hedging::Sent(it)) if it.is_running());
+            let parts = (&*self.work, &*self.classifier);
+            let outcome = call.on_result(self.attempt.as_mut(), result, parts, hedge_running);
+            if outcome.is_some() || !hedge_running {
                 if let Some(Hedging::Due(_, alarm)) = self.hedge.as_deref_mut() {
                     alarm.release();
                 }
@@ -130,56 +130,72 @@ where
     }
 
     #[inline(never)]
-    fn poll_hedge(&mut self, cx: &mut Context<'_>) -> Poll<Option<Outcome<W>>>
-    where
-        C: Classifier<W::Value, W::Error>,
-    {
-        let course = &mut *self.course;
+    fn poll_hedge(&mut self, cx: &mut Context<'_>) -> Poll<Progressed<W>> {
+        let (call, now) = (&mut *self.call, &mut Now::default());
         let Some(hedge) = self.hedge.as_deref_mut() else { return Poll::Pending };
         if let Hedging::Due(at, alarm) = hedge {
-            ready!(alarm.poll(Some(*at), &course.caller, cx));
-            let send = course.check_now().is_ok() && course.pay_for_hedge();
-            *hedge = if send { Hedging::Sent(Box::pin(Flight::default())) } else { Hedging::Over };
+            ready!(alarm.poll(Some(*at), &call.caller, cx));
+            let send = call.check(now).is_ok() && call.pay_for_hedge();
+            *hedge = if send {
+                Hedging::Sent(Box::pin(RunningAttempt::default()))
+            } else {
+                Hedging::Over
+            };
         }
-        let Hedging::Sent(flight) = hedge else { return Poll::Pending };
-        let landing = ready!(flight.as_mut().poll(course, self.work, cx));
-        let rival = self.flight.is_running();
-        let outcome = course.land(flight.as_mut(), landing, self.work, rival);
-        if outcome.is_none() && rival {
+        let Hedging::Sent(attempt) = hedge else { return Poll::Pending };
+        let result = ready!(attempt.as_mut().poll(call, self.work, now, cx));
+        let first_running = self.attempt.is_running();
+        let parts = (&*self.work, &*self.classifier);
+        let outcome = call.on_result(attempt.as_mut(), result, parts, first_running);
+        if outcome.is_none() && first_running {
             *hedge = Hedging::Over;
             return Poll::Pending;
         }
         self.abandon();
         Poll::Ready(outcome)
     }
+}
 
+impl<G: Gate, C, W: Work> Parts<'_, G, C, W> {
     #[inline]
     fn abandon(&mut self) {
-        let steps = &*self.course.steps;
-        self.flight.as_mut().abandon(steps);
-        if let Some(Hedging::Sent(flight)) = self.hedge.take().as_deref_mut() {
-            flight.as_mut().abandon(steps);
+        let gates = &self.call.settings.gates;
+        self.attempt.as_mut().abandon(gates);
+        if let Some(Hedging::Sent(attempt)) = self.hedge.take().as_deref_mut() {
+            attempt.as_mut().abandon(gates);
         }
     }
 }
 
-impl<P, C, W> Future for Run<P, C, W>
-where
-    P: Deref<Target: Steps>,
-    C: Classifier<W::Value, W::Error>,
-    W: Work,
-{
-    type Output = Outcome<W>;
+impl<G: Gate, C: Classifier<W::Value, W::Error>, W: Work> Future for Run<G, C, W> {
+    type Output = Result<W::Value, Error<W::Error>>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        // As with any future, this is a bug in the caller. Going on would repeat the effect.
-        assert!(!self.over, "a call was polled after it had ended");
-        loop {
-            if let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) {
-                *self.project().over = true;
-                return Poll::Ready(outcome);
+        while let Stage::Attempting = self.stage {
+            let Some(outcome) = ready!(self.as_mut().poll_attempt(cx)) else { continue };
+            let this = self.as_mut().project();
+            match outcome {
+                Err(refusal) if this.call.attempts() == 0 => *this.stage = Stage::Refused(refusal),
+                outcome => {
+                    *this.stage = Stage::Over;
+                    return Poll::Ready(outcome.map_err(|boxed| *boxed));
+                }
             }
+        }
+        self.project().stage.poll_refusal(cx).map(Err)
+    }
+}
+
+impl<E> Stage<E> {
+    /// A refusal takes no time, so a loop of refused calls must be made to let other tasks run.
+    #[cold]
+    fn poll_refusal(&mut self, cx: &mut Context<'_>) -> Poll<Error<E>> {
+        ready!(coop::poll_proceed(cx)).made_progress();
+        match std::mem::replace(self, Self::Over) {
+            Self::Refused(refusal) => Poll::Ready(*refusal),
+            // As with any future, this is a bug in the caller. Going on would repeat the effect.
+            _ => panic!("a call was polled after it had ended"),
         }
     }
 }

@@ -2,12 +2,10 @@
 
 use std::task::{Context, Poll};
 
-use staunch_core::Error;
-
 use crate::Attempt;
 
 /// Something that can be attempted: a closure, or a service with a request.
-pub trait Work {
+pub(crate) trait Work {
     type Value;
     type Error;
     type Future: Future<Output = Result<Self::Value, Self::Error>>;
@@ -29,15 +27,12 @@ pub trait Work {
     }
 
     /// The error to keep, of an earlier attempt's and a later one's.
-    fn latest(_earlier: Self::Error, later: Self::Error) -> Self::Error {
+    fn latest(&self, _earlier: Self::Error, later: Self::Error) -> Self::Error {
         later
     }
 }
 
-/// What a call comes to. The error is boxed until it leaves, so that a success is cheap to pass on.
-pub(crate) type Outcome<W> = Result<<W as Work>::Value, Box<Error<<W as Work>::Error>>>;
-
-pub struct Closure<F>(pub(crate) F);
+pub(crate) struct Closure<F>(pub(crate) F);
 
 impl<T, E, F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>> Work for Closure<F> {
     type Value = T;
@@ -50,7 +45,7 @@ impl<T, E, F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>> Work for Closu
     }
 }
 
-pub struct ClosureWith<F>(pub(crate) F);
+pub(crate) struct ClosureWith<F>(pub(crate) F);
 
 impl<T, E, F: FnMut(Attempt) -> Fut, Fut: Future<Output = Result<T, E>>> Work for ClosureWith<F> {
     type Value = T;
@@ -60,5 +55,20 @@ impl<T, E, F: FnMut(Attempt) -> Fut, Fut: Future<Output = Result<T, E>>> Work fo
     #[inline]
     fn start(&mut self, _: bool, attempt: impl FnOnce() -> Attempt) -> Fut {
         self.0(attempt())
+    }
+}
+
+/// One attempt of a loop that the caller drives.
+pub(crate) struct Once<F>(pub(crate) Option<F>);
+
+impl<T, E, F: Future<Output = Result<T, E>>> Work for Once<F> {
+    type Value = T;
+    type Error = E;
+    type Future = F;
+
+    const CAN_OVERLAP: bool = false;
+
+    fn start(&mut self, _: bool, _: impl FnOnce() -> Attempt) -> F {
+        self.0.take().expect("`poll_attempt` starts one attempt, and no hedge")
     }
 }

@@ -3,56 +3,51 @@
 //! These services are always ready. Each request waits for its own clone of the inner service,
 //! within its own deadline, and every attempt follows a `poll_ready` on that clone.
 
+mod future;
 mod requests;
-mod service;
 
-use std::{marker::PhantomData, time::Duration};
-
-pub use requests::{Cloned, CopiedBy, IdempotentWhen, Requests, Uncopied};
-pub use service::{AttemptFuture, AttemptService, Errors, Lifting, Stacked};
-#[doc(hidden)]
-pub use service::{Sent, send};
-use staunch_core::{ByClass, ByError, Class, WithText, events::Emitter, stripe::Lender};
-use tower_layer::Layer;
-
-use crate::{
-    Retrier,
-    engine::{Plan, Steps},
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
 };
 
-/// Retry in a stack of layers. Like each of them, it takes and gives [`Error<E>`](crate::Error),
-/// so the stack needs a [`LiftLayer`](crate::LiftLayer) at its bottom.
-pub type RetryLayer<C = ByClass, Q = Cloned> = AttemptLayer<Retrier, Stacked, C, Q>;
+pub use future::{RetryFuture, SendFuture};
+pub use requests::{Cloned, CopiedBy, IdempotentWhen, Requests, Uncopied};
+use staunch_core::{ByClass, Classifier, Error, WithText, events::Emitter};
+use tower_layer::Layer;
+use tower_service::Service;
 
-/// The layer behind [`RetryLayer`] and `PolicyLayer`.
+use crate::{Call, Engine, Gates, Plan, Retrier};
+
+/// Retry in a stack of layers. Like each of them, it takes and gives [`Error<E>`], so the stack
+/// needs a [`LiftLayer`](crate::LiftLayer) at its bottom.
 ///
-/// `P` is the policy, `M` says whether errors arrive lifted, `C` is the classifier, and `Q` knows
-/// about requests. Its methods choose them all.
+/// Its methods choose its type parameters: `C` classes results, and `Q` knows about requests. `G`
+/// is for the breaker and the limits of a policy.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct AttemptLayer<P: Steps, M, C = ByClass, Q = Cloned> {
-    steps: Lender<P>,
-    errors: PhantomData<M>,
+pub struct RetryLayer<C = ByClass, Q = Cloned, G: Gates = ()> {
+    engine: Arc<Engine<G>>,
     classifier: C,
     requests: Q,
     idempotent: bool,
 }
 
-impl<P: Steps, M> AttemptLayer<P, M> {
-    /// Every service that this layer makes shares the state of `policy`.
-    pub fn new(policy: P) -> Self {
-        let steps = Lender::new(policy);
-        Self {
-            steps,
-            errors: PhantomData,
-            classifier: ByClass,
-            requests: Cloned,
-            idempotent: false,
-        }
+impl RetryLayer {
+    /// Every service that this layer makes shares the budget of `retrier`.
+    pub fn new(retrier: Retrier) -> Self {
+        retrier.0.into()
     }
 }
 
-impl<P: Steps, M, C, Q> AttemptLayer<P, M, C, Q> {
+impl<G: Gates> From<Arc<Engine<G>>> for RetryLayer<ByClass, Cloned, G> {
+    fn from(engine: Arc<Engine<G>>) -> Self {
+        Self { engine, classifier: ByClass, requests: Cloned, idempotent: false }
+    }
+}
+
+impl<C, Q, G: Gates> RetryLayer<C, Q, G> {
     /// Says that every request is safe to run twice. Failures that may have taken effect are then
     /// retried too, and requests can be hedged.
     pub fn idempotent(self) -> Self {
@@ -63,67 +58,100 @@ impl<P: Steps, M, C, Q> AttemptLayer<P, M, C, Q> {
     pub fn idempotent_when<R, F: Fn(&R) -> bool>(
         self,
         is_idempotent: F,
-    ) -> AttemptLayer<P, M, C, IdempotentWhen<Q, F>> {
+    ) -> RetryLayer<C, IdempotentWhen<Q, F>, G> {
         self.map(|classifier, requests| (classifier, IdempotentWhen(requests, is_idempotent)))
     }
 
     /// Classes whole results, so that an `Ok` can be a failure. If the attempts end on such an
     /// `Ok`, the caller gets it.
-    pub fn classify<D>(self, classifier: D) -> AttemptLayer<P, M, D, Q> {
+    pub fn classify<D>(self, classifier: D) -> RetryLayer<D, Q, G> {
         self.map(|_, requests| (classifier, requests))
     }
 
     /// Puts each error's own text in its retry's event. Call this after choosing the classifier.
-    pub fn log_error_text(self) -> AttemptLayer<P, M, WithText<C>, Q> {
+    pub fn log_error_text(self) -> RetryLayer<WithText<C>, Q, G> {
         self.map(|classifier, requests| (WithText(classifier), requests))
     }
 
-    fn map<N, D, R>(self, change: impl FnOnce(C, Q) -> (D, R)) -> AttemptLayer<P, N, D, R> {
-        let Self { steps, idempotent, .. } = self;
+    /// Sends one request to a service that has an error of its own, and not [`Error`].
+    #[inline]
+    pub fn send<S: Service<R>, R>(&self, service: S, request: R) -> SendFuture<S, R, C, Q, G>
+    where
+        C: Classifier<S::Response, S::Error> + Clone,
+        Q: Requests<R>,
+    {
+        self.new_call().send(service, request, self.requests.clone())
+    }
+
+    #[inline]
+    fn new_call(&self) -> Call<'_, G, C>
+    where
+        C: Clone,
+    {
+        self.engine.classify(self.classifier.clone()).idempotent_if(self.idempotent)
+    }
+
+    fn map<D, R>(self, change: impl FnOnce(C, Q) -> (D, R)) -> RetryLayer<D, R, G> {
         let (classifier, requests) = change(self.classifier, self.requests);
-        AttemptLayer { steps, errors: PhantomData, classifier, requests, idempotent }
+        RetryLayer { engine: self.engine, classifier, requests, idempotent: self.idempotent }
     }
 }
 
-impl<P: Steps, M, C> AttemptLayer<P, M, C, Cloned> {
+impl<C, G: Gates> RetryLayer<C, Cloned, G> {
     /// For requests that are not `Clone`. One for which `copy` gives `None` is sent once.
-    pub fn copy_with<R, F: Fn(&R) -> Option<R>>(
-        self,
-        copy: F,
-    ) -> AttemptLayer<P, M, C, CopiedBy<F>> {
+    pub fn copy_with<R, F: Fn(&R) -> Option<R>>(self, copy: F) -> RetryLayer<C, CopiedBy<F>, G> {
         self.map(|classifier, _| (classifier, CopiedBy(copy)))
     }
 }
 
-impl<P: Steps, C, Q> AttemptLayer<P, Lifting, C, Q> {
-    /// Classes the service's errors with a function.
-    pub fn classify_err<E, F: Fn(&E) -> Class>(
-        self,
-        classify: F,
-    ) -> AttemptLayer<P, Lifting, ByError<F>, Q> {
-        self.classify(ByError(classify))
-    }
-
-    /// For use above other staunch layers: takes their [`Error<E>`](crate::Error) and gives the
-    /// same, so that errors do not nest.
-    pub fn stacked(self) -> AttemptLayer<P, Stacked, C, Q> {
-        self.map(|classifier, requests| (classifier, requests))
-    }
-}
-
-impl<S, P: Steps, M, C, Q> Layer<S> for AttemptLayer<P, M, C, Q>
-where
-    Self: Clone,
-{
-    type Service = AttemptService<S, P, M, C, Q>;
+impl<S, C: Clone, Q: Clone, G: Gates> Layer<S> for RetryLayer<C, Q, G> {
+    type Service = RetryService<S, C, Q, G>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        AttemptService { inner, layer: self.clone() }
+        RetryService { inner, layer: self.clone() }
     }
 }
 
-/// A time limit in a stack of layers. It takes and gives [`Error<E>`](crate::Error), obeys the
-/// current deadline, and is the current deadline for what is below it.
+/// The service of [`RetryLayer`] and [`TimeoutLayer`].
+#[derive(Clone, Debug)]
+pub struct RetryService<S, C = ByClass, Q = Cloned, G: Gates = ()> {
+    inner: S,
+    layer: RetryLayer<C, Q, G>,
+}
+
+impl<R, E, S, C, Q, G> Service<R> for RetryService<S, C, Q, G>
+where
+    S: Service<R, Error = Error<E>> + Clone,
+    C: Classifier<S::Response, Error<E>> + Clone,
+    Q: Requests<R>,
+    G: Gates,
+{
+    type Response = S::Response;
+    type Error = Error<E>;
+    type Future = RetryFuture<S, R, C, Q, G>;
+
+    #[inline]
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error<E>>> {
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: R) -> Self::Future {
+        let (service, requests) = (self.inner.clone(), self.layer.requests.clone());
+        RetryFuture { sent: self.layer.new_call().send_keeping(service, request, requests, latest) }
+    }
+}
+
+/// A refusal by a layer below has no error of the service's, so it takes the one before it.
+fn latest<E>(earlier: Error<E>, mut later: Error<E>) -> Error<E> {
+    if let Error::Stopped { last: last @ None, .. } = &mut later {
+        *last = earlier.into_last();
+    }
+    later
+}
+
+/// A time limit in a stack of layers. It takes and gives [`Error<E>`], obeys the current deadline,
+/// and is the current deadline for what is below it.
 ///
 /// Above a [`RetryLayer`] it limits the whole call, and below one it limits each attempt.
 #[derive(Clone, Debug)]
@@ -139,7 +167,7 @@ impl TimeoutLayer {
 }
 
 impl<S> Layer<S> for TimeoutLayer {
-    type Service = AttemptService<S, Retrier, Stacked, ByClass, Uncopied>;
+    type Service = RetryService<S, ByClass, Uncopied>;
 
     fn layer(&self, inner: S) -> Self::Service {
         self.0.layer(inner)

@@ -229,6 +229,25 @@ async fn one_dead_host_does_not_stop_calls_to_another() {
 }
 
 #[tokio::test]
+async fn forcing_the_policys_breaker_open_stops_every_host() {
+    let (policy, requests) = (Policy::standard("test"), Counter::default());
+    let (http, known, new) = (
+        client(staunch::http::ClientLayer::new(policy.clone())),
+        echoing(&requests).await,
+        echoing(&requests).await,
+    );
+    http.post(format!("{known}/200")).send().await.unwrap();
+    policy.circuit().force_open();
+    for host in [&known, &new] {
+        let error = http.post(format!("{host}/200")).send().await.unwrap_err();
+        assert!(matches!(unwrapped(&error).reason(), Some(Stop::CircuitOpen { .. })));
+        let state = (host.replace("http://", ""), staunch::breaker::State::ForcedOpen);
+        assert!(policy.states_by_key::<String>().contains(&state));
+    }
+    assert_eq!(requests.get(), 1);
+}
+
+#[tokio::test]
 async fn a_refusal_that_follows_a_charge_does_not_invite_a_keyless_post_again() {
     let (charges, shipping) = (Counter::default(), Policy::standard("shipping"));
     shipping.circuit().force_open();

@@ -113,10 +113,9 @@ async fn a_refused_shipment_after_a_charge_leaves_doubt(store: Shared) {
 
 async fn all_or_nothing_work_that_was_refused_frees_the_key(store: Shared) {
     let (_, calls) = Link::with_calls(store);
-    let retry = Retry::new().max_attempts(3);
-    let payments = Policy::builder("payments").retry(retry).build().unwrap();
     // Refusals after a timeout do not undo the doubt that it left.
     for (first, in_doubt) in [(ConnectionRefused, false), (TimedOut, true)] {
+        let payments = Policy::builder("payments").retry(Retry::new()).build().unwrap();
         let mut failures = vec![ConnectionRefused, ConnectionRefused, first];
         let attempt = || std::future::ready(io::Result::<u32>::Err(failures.pop().unwrap().into()));
         let work = || payments.idempotent().call(attempt);

@@ -3,6 +3,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use staunch::{Breaker, Circuit, Class, Deadline, Policy, Stop, breaker::State};
 use tokio::time::{Instant, advance, sleep, timeout};
@@ -54,11 +55,12 @@ fn wait(circuit: &Circuit) -> Duration {
 #[tokio::test(start_paused = true)]
 async fn a_total_outage_opens_it_as_soon_after_successes_as_when_fresh() {
     for rate in [100, 1000, 100_000] {
-        let fresh = drive(&circuit(), rate, secs(5), || Some(Class::Transient)).await.unwrap();
-        assert!((secs(1)..secs(2)).contains(&fresh), "{fresh:?}");
-        let used = circuit();
-        drive(&used, 100_000, secs(1), || None).await;
-        assert_eq!(drive(&used, rate, secs(5), || Some(Class::Transient)).await, Some(fresh));
+        for healthy in [secs(0), secs(1)] {
+            let circuit = circuit();
+            drive(&circuit, 100_000, healthy, || None).await;
+            let opened = drive(&circuit, rate, secs(5), || Some(Class::Transient)).await.unwrap();
+            assert!((secs(1)..=ms(1100)).contains(&opened), "{opened:?}");
+        }
     }
 }
 
@@ -71,6 +73,92 @@ async fn a_blip_does_not_open_it() {
             assert_eq!(drive(&circuit, 10_000, secs(2), || None).await, None);
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn strays_before_or_after_a_blip_do_not_make_it_an_outage() {
+    let mut rng = StdRng::seed_from_u64(1);
+    for _ in 0..200 {
+        let (circuit, rate) = (circuit(), rng.random_range(2..50));
+        let (blip_at, blip) = (rng.random_range(0..5 * rate), rng.random_range(20..2000));
+        let strays = [(); 2].map(|()| rng.random_range(0..8 * rate));
+        for call in 0..8 * rate {
+            for _ in 0..if call == blip_at { blip } else { 0 } {
+                circuit.permit().unwrap().failure(&Class::Transient);
+            }
+            let permit = circuit.permit().unwrap();
+            if strays.contains(&call) {
+                permit.failure(&Class::Transient)
+            } else {
+                permit.success()
+            }
+            advance(secs(1) / rate).await;
+        }
+    }
+
+    for settings in [Breaker::new(), Breaker::new().count_window(50)] {
+        let circuit = settings.build("test").unwrap();
+        circuit.permit().unwrap().failure(&Class::Transient);
+        advance(ms(4500)).await;
+        (0..60).for_each(|_| circuit.permit().unwrap().failure(&Class::Transient));
+        assert_eq!(circuit.state(), State::Closed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_service_opens_it_only_by_failing_more_than_chance_would() {
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut failing = |share| rng.random_bool(share).then_some(Class::Transient);
+    for rate in [2, 5, 20] {
+        assert_eq!(drive(&circuit(), rate, secs(3600), || failing(0.4)).await, None);
+        assert!(drive(&circuit(), rate, secs(120), || failing(0.85)).await.is_some());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_comes_long_after_an_outage_waits_for_the_probe() {
+    for (reply, sent) in [(Ok(1), 100), (Err(Class::Transient), 1)] {
+        let policy = Policy::builder("test").breaker(Breaker::new()).build().unwrap();
+        trip(policy.circuit()).await;
+        advance(secs(3600)).await;
+        let backend = Backend::new([(ms(300), reply)]);
+        let outcomes = join_all((0..100).map(|_| policy.call(|| backend.call()))).await;
+        let succeeded = outcomes.iter().flatten().count();
+        assert_eq!((backend.count(), succeeded), (sent, if reply.is_ok() { 100 } else { 0 }));
+        assert!(backend.calls()[1..].iter().all(|at| *at == 300));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_for_a_probe_ends_at_the_deadline_or_after_ten_seconds() {
+    let circuit = circuit();
+    trip(&circuit).await;
+    advance(secs(3600)).await;
+    let (_probe, backend) = (circuit.permit().unwrap(), Backend::instant([Ok(1)]));
+    assert!(matches!(circuit.permit(), Err(Stop::CircuitOpen { .. })));
+    let hurried = Deadline::after(ms(100)).scope(circuit.call(|| backend.call())).await;
+    assert_eq!((hurried.unwrap_err().reason(), backend.age()), (Some(Stop::DeadlineExceeded), 100));
+    // By then the probe has lost its slot, and this call takes it.
+    circuit.call(|| backend.call()).await.unwrap();
+    assert_eq!((backend.calls(), circuit.state()), (vec![10_100], State::Closed));
+}
+
+#[tokio::test]
+async fn a_loop_of_refused_calls_lets_other_tasks_run() {
+    let policy = Policy::standard("test");
+    let reset_in_another_task = || {
+        let policy = policy.clone();
+        policy.circuit().force_open();
+        tokio::spawn(async move { policy.circuit().reset() });
+    };
+    let work = || async { Reply::Ok(1) };
+    reset_in_another_task();
+    while policy.call(work).await.is_err() {}
+    reset_in_another_task();
+    while policy.circuit().call(work).await.is_err() {}
+    reset_in_another_task();
+    while policy.attempts().run(work()).await.break_value().unwrap().is_err() {}
+    assert_eq!(policy.circuit().state(), State::Closed);
 }
 
 #[tokio::test(start_paused = true)]
@@ -87,7 +175,7 @@ async fn an_hour_of_one_failure_in_five_does_not_open_it_but_three_in_five_do() 
 
 #[tokio::test(start_paused = true)]
 async fn successes_from_before_a_lull_do_not_hide_failures_after_it() {
-    let circuit = circuit();
+    let circuit = Breaker::new().min_calls(20).build("test").unwrap();
     drive(&circuit, 100_000, secs(1), || None).await;
     advance(secs(60)).await;
     let mut turn = (0..).map(|call| (call % 3 != 0).then_some(Class::Transient));
@@ -212,6 +300,28 @@ async fn hangs_that_callers_give_up_on_open_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hang_opens_it_for_callers_who_wait_little_longer_than_an_answer_takes() {
+    for (usual, patience) in [(2, 5), (20, 50), (80, 200), (80, 100), (2000, 2500)] {
+        for (rate, by_deadline) in [(10, false), (100, true), (5000, true)] {
+            let (policy, leaving) = (Policy::standard("test"), (ms(patience), by_deadline));
+            assert!(!impatient(&policy, (rate, secs(1)), leaving, || ms(usual)).await);
+            let opened =
+                impatient(&policy, (rate, secs(3) + ms(patience)), leaving, || NEVER).await;
+            assert!(opened, "{usual} ms, {patience} ms, {rate} a second");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn hangs_that_time_out_after_the_service_is_back_do_not_open_it() {
+    for hang in [secs(2), secs(6), secs(9)] {
+        let (policy, back) = (Policy::standard("test"), Instant::now() + hang);
+        let latency = || if Instant::now() < back { NEVER } else { ms(10) };
+        assert!(!impatient(&policy, (100, secs(25)), (NEVER, false), latency).await, "{hang:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn callers_who_leave_before_a_healthy_call_ends_do_not_open_it() {
     for (patience, by_deadline) in [(ms(0), false), (ms(1500), false), (ms(1500), true)] {
         for warm_up in [secs(0), secs(1)] {
@@ -330,4 +440,34 @@ async fn policies_by_key_have_their_own_breakers_and_follow_new_settings() {
     let backend = Backend::hanging();
     hosts.get("alive").call(|| backend.call()).await.unwrap_err();
     assert_eq!((backend.age(), hosts.get("dead").circuit().state()), (1000, State::Open));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_forced_on_a_policy_reaches_its_keys_and_their_keys() {
+    let policy = Policy::standard("test");
+    let tenants = policy.by_key::<u32>(10);
+    let hosts = tenants.get(&1).by_key::<String>(10);
+    let (old, backend) = (hosts.get("old"), Backend::instant([Ok(1)]));
+    let watch = old.circuit().watch();
+
+    policy.circuit().force_open();
+    for keyed in [tenants.get(&1), tenants.get(&2), old.clone(), hosts.get("new")] {
+        let error = keyed.call(|| backend.call()).await.unwrap_err();
+        assert!(matches!(error.reason(), Some(Stop::CircuitOpen { .. })));
+    }
+    assert_eq!((backend.count(), *watch.borrow()), (0, State::ForcedOpen));
+
+    policy.circuit().disable();
+    assert_eq!(hosts.get("newer").circuit().state(), State::Disabled);
+    policy.circuit().reset();
+    assert_eq!(old.circuit().state(), State::Closed);
+
+    trip(tenants.get(&2).circuit()).await;
+    let mut states = policy.states_by_key::<u32>();
+    states.sort_by_key(|(tenant, _)| *tenant);
+    assert_eq!(states, [(1, State::Closed), (2, State::Open)]);
+    assert_eq!(
+        (policy.circuit().state(), policy.states_by_key::<String>()),
+        (State::Closed, vec![])
+    );
 }

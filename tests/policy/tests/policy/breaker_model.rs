@@ -10,6 +10,14 @@ use crate::support::*;
 const TICK: u64 = 500;
 const OPEN_FOR: u64 = 3000;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Outcome {
+    Running,
+    Succeeded,
+    Failed,
+    Dropped,
+}
+
 #[derive(Debug, Default)]
 struct Model {
     count_window: Option<usize>,
@@ -19,8 +27,8 @@ struct Model {
     probes: usize,
 
     era: u32,
-    /// When each call of this era ended, and whether it failed.
-    calls: Vec<(u64, bool)>,
+    /// The calls of this era in the order in which they started, and when each did.
+    calls: Vec<(u64, Outcome)>,
     opened: Option<u64>,
     probing: usize,
     passed: usize,
@@ -35,47 +43,68 @@ impl Model {
         }
     }
 
-    fn admit(&mut self, now: u64) -> Option<u32> {
+    /// Gives the call's era and its place in it.
+    fn admit(&mut self, now: u64) -> Option<(u32, usize)> {
         match self.state(now) {
-            State::Closed => {}
+            State::Closed => self.calls.push((now, Outcome::Running)),
             State::HalfOpen if self.probing + self.passed < self.probes => self.probing += 1,
             _ => return None,
         }
-        Some(self.era)
+        Some((self.era, self.calls.len().saturating_sub(1)))
     }
 
-    /// `failed` is `None` for a call that was dropped.
-    fn end(&mut self, era: u32, failed: Option<bool>, now: u64) {
+    fn end(&mut self, (era, index): (u32, usize), outcome: Outcome, now: u64) {
         if era != self.era {
             return;
         }
+        let failed = outcome == Outcome::Failed;
         if self.opened.is_some() {
             self.probing -= 1;
-            self.passed += usize::from(failed == Some(false));
-            if failed == Some(true) || self.passed == self.probes {
-                self.begin_era((failed == Some(true)).then_some(now));
+            self.passed += usize::from(outcome == Outcome::Succeeded);
+            if failed || self.passed == self.probes {
+                self.begin_era(failed.then_some(now));
             }
-        } else if let Some(failed) = failed {
-            self.calls.push((now, failed));
-            if failed && self.is_unwell(now) {
+        } else {
+            self.calls[index].1 = outcome;
+            if self.is_in_long_run(index) || (failed && self.is_over_rate(index)) {
                 self.begin_era(Some(now));
             }
         }
     }
 
-    fn is_unwell(&self, now: u64) -> bool {
-        let spans = |failures: &[u64]| failures.iter().any(|at| now - at >= self.min_span);
-        let newest_first = || self.calls.iter().rev();
-        let streak: Vec<_> = newest_first().take_while(|call| call.1).map(|call| call.0).collect();
-        let window: Vec<_> = match self.count_window {
-            Some(size) => newest_first().take(size).collect(),
-            None => newest_first().filter(|call| now - call.0 < 10_000).collect(),
+    fn is_in_long_run(&self, index: usize) -> bool {
+        let is_gap =
+            |call: &(u64, Outcome)| matches!(call.1, Outcome::Running | Outcome::Succeeded);
+        let start = self.calls[..=index].iter().rposition(is_gap).map_or(0, |gap| gap + 1);
+        let run = self.calls[start..].iter().take_while(|call| !is_gap(call));
+        let failures: Vec<_> =
+            run.filter(|call| call.1 == Outcome::Failed).map(|call| call.0).collect();
+        failures.len() >= self.in_a_row
+            && failures[failures.len() - 1] - failures[(self.in_a_row - 1) / 2] >= self.min_span
+            && count(&self.calls[index..], Outcome::Succeeded) == 0
+    }
+
+    /// Over the calls up to this one, unless most of those since the next success have succeeded.
+    fn is_over_rate(&self, index: usize) -> bool {
+        let started = self.calls[index].0;
+        let end = match self.count_window {
+            Some(_) => index + 1,
+            None => self.calls.partition_point(|call| call.0 <= started),
         };
-        let failures: Vec<_> = window.iter().filter(|call| call.1).map(|call| call.0).collect();
-        (streak.len() >= self.in_a_row && spans(&streak))
-            || (window.len() >= self.min_calls
-                && failures.len() * 2 >= window.len()
-                && spans(&failures))
+        let (earlier, later) = self.calls.split_at(end);
+        let newest_first = earlier.iter().rev().filter(|call| call.1 != Outcome::Dropped).copied();
+        let window: Vec<_> = match self.count_window {
+            Some(size) => newest_first.take(size).collect(),
+            None => newest_first.filter(|call| started - call.0 < 10_000).collect(),
+        };
+        let first_good = later.iter().position(|call| call.1 == Outcome::Succeeded);
+        let later = &later[first_good.map_or(later.len(), |index| match self.count_window {
+            Some(_) => index,
+            None => later.partition_point(|call| call.0 < later[index].0),
+        })..];
+        window.len() >= self.min_calls
+            && 2 * count(&window, Outcome::Failed) >= window.len()
+            && 2 * count(later, Outcome::Succeeded) <= later.len()
     }
 
     fn begin_era(&mut self, opened: Option<u64>) {
@@ -84,21 +113,30 @@ impl Model {
     }
 }
 
+fn count(calls: &[(u64, Outcome)], outcome: Outcome) -> usize {
+    calls.iter().filter(|call| call.1 == outcome).count()
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_breaker_agrees_with_the_model_at_every_step() {
     let mut eras = 0;
     for seed in 0..300 {
         let mut rng = StdRng::seed_from_u64(seed);
-        let count_window = rng.random_bool(0.5).then(|| rng.random_range(12..40));
+        // The model has no weights for bursts, so only the rule on runs is given a span. That span
+        // is exact only for calls that end in order.
+        let min_span = if rng.random_bool(0.3) { rng.random_range(1..4) * TICK } else { 0 };
+        let count_window = (min_span == 0 && rng.random()).then(|| rng.random_range(12..40));
         let mut model = Model {
             count_window,
-            min_calls: rng.random_range(1..12),
+            min_calls: if min_span > 0 { 10_000 } else { rng.random_range(1..12) },
             in_a_row: rng.random_range(2..12),
-            min_span: if count_window.is_some() { 0 } else { rng.random_range(0..4) * TICK },
+            min_span,
             probes: rng.random_range(1..4),
             ..Model::default()
         };
+        // A limit on slow calls has the breaker record every success, as the model does.
         let settings = Breaker::new()
+            .slow_calls(NEVER, 1.0)
             .min_calls(model.min_calls as u32)
             .consecutive_failures(model.in_a_row as u32)
             .min_span(ms(model.min_span))
@@ -126,16 +164,21 @@ async fn the_breaker_agrees_with_the_model_at_every_step() {
                 }
                 _ if running.is_empty() => {}
                 _ => {
-                    let index = if overdue { 0 } else { rng.random_range(0..running.len()) };
+                    let in_order = overdue || min_span > 0;
+                    let index = if in_order { 0 } else { rng.random_range(0..running.len()) };
                     let (permit, era, since) = running.remove(index);
                     let dropped = since == now && rng.random_bool(0.1);
-                    let failed = (!dropped).then(|| rng.random_bool(failure_rate));
-                    match failed {
-                        Some(true) => permit.failure(&Class::Transient),
-                        Some(false) => permit.success(),
-                        None => drop(permit),
-                    }
-                    model.end(era, failed, now);
+                    let outcome = if dropped {
+                        drop(permit);
+                        Outcome::Dropped
+                    } else if rng.random_bool(failure_rate) {
+                        permit.failure(&Class::Transient);
+                        Outcome::Failed
+                    } else {
+                        permit.success();
+                        Outcome::Succeeded
+                    };
+                    model.end(era, outcome, now);
                 }
             }
             assert_eq!(circuit.state(), model.state(now), "seed {seed}, step {step}: {model:?}");

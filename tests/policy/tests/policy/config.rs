@@ -4,7 +4,7 @@ use crate::support::*;
 
 const TOML: &str = r#"
 [payments]
-timeout = "2 min"
+timeout = "4 min"
 attempt_timeout = "1.5s"
 breaker = { failure_rate = "25%", count_window = 50, slow_calls = { slower_than = "1s", rate = 0.8 } }
 bulkhead = { limit = 8, queue = 0 }
@@ -15,7 +15,7 @@ max_attempts = 4
 max_retry_after = "5s"
 backoff = { first = "250ms", max = "1s", jitter = "equal" }
 on_conflict = { max_attempts = 6, backoff = { delays = ["1ms", "2ms"] } }
-budget = { reserve = 5 }
+budget = { reserve = 5, max_wait = "1s" }
 "#;
 
 fn explained(file: PolicyFile) -> String {
@@ -25,20 +25,20 @@ fn explained(file: PolicyFile) -> String {
 #[test]
 fn a_file_sets_every_step_and_the_policy_explains_itself() {
     let expected = r#"policy "payments"
-  1. timeout: 120s in all
+  1. timeout: 240s in all
   2. retry: up to 4 attempts; exponential from 250ms to 1s, equal jitter
        delays of at most 250ms, 500ms, 1s
        when overloaded: exponential from 1s to 30s, upward jitter
        when throttled: exponential from 1s to 30s, upward jitter
        when conflict: up to 6 attempts; custom, no jitter
        waits for a hint from the server of up to 5s
-       budget: 0.1 for each success, decaying in 1.6s, and a reserve of 5 refilled at 2 a second
+       budget: a reserve of 5 and one more every 30.0s; 0.1 for each success, decaying in 1.6s; a retry waits up to 1s
   3. hedge: idempotent calls, after the observed p95
   4. breaker: opens when 25% of the last 50 calls (at least 20) fail, or 80% take over 1s, or 20 in a row fail, over 1s; stays open 5s to 60s; probes 1 at a time
   5. bulkhead: 8 at once, no queue
   6. rate limit: 600 in 60s, in bursts of up to 10, no queue
   7. attempt timeout: 1.5s
-  worst case: 7 attempts, 110.5s"#;
+  worst case: 7 attempts, 206.5s"#;
     assert_eq!(explained(toml::from_str(TOML).unwrap()), expected);
 
     let value: toml::Table = TOML.parse().unwrap();

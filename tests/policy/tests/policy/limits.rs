@@ -142,6 +142,29 @@ async fn a_rate_limit_can_queue_calls_whose_turn_will_come_in_time() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rate_limit_passes_its_rate_and_no_more_however_small_its_burst() {
+    let mut rng = StdRng::seed_from_u64(1);
+    for rate in [7, 50, 300, 800, 5000, 20_000] {
+        for (callers, max_wait) in [(1, secs(5)), (8, secs(5)), (1, ms(0))] {
+            let settings = RateLimit::per_second(rate).burst(rng.random_range(1..=2));
+            let limiter = settings.max_wait(max_wait).build("test").unwrap();
+            let (end, passed) = (Instant::now() + secs(6), std::cell::Cell::new(0));
+            let press = async |_| {
+                while Instant::now() < end {
+                    match limiter.acquire().await {
+                        Ok(_) => passed.set(passed.get() + u32::from(Instant::now() < end)),
+                        Err(refusal) => sleep(refusal.retry_after().unwrap()).await,
+                    }
+                }
+            };
+            join_all((0..callers).map(press)).await;
+            let (passed, due) = (passed.get(), 6 * rate);
+            assert!((due * 98 / 100..=due + 2).contains(&passed), "{passed} of {due}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_flood_of_keys_does_not_free_one_that_is_over_its_rate() {
     let tenants = RateLimit::new(1, secs(60)).build_by_key::<u32>("test", 100).unwrap();
     drop(tenants.get(&0).acquire().await.unwrap());

@@ -47,7 +47,7 @@ async fn the_class_decides_what_is_retried() {
         };
         assert_eq!(error.reason(), reason);
 
-        policy.idempotent().call(|| backend.call()).await.unwrap_err();
+        Policy::standard("test").idempotent().call(|| backend.call()).await.unwrap_err();
         assert_eq!(backend.count(), plain + idempotent, "{class:?}");
     }
 }
@@ -189,7 +189,8 @@ async fn cancellation_at_any_point_starts_no_further_attempt() {
 
 #[tokio::test(start_paused = true)]
 async fn nested_policies_do_not_multiply_attempts() {
-    let [a, b, c] = ["a", "b", "c"].map(Policy::standard);
+    let fresh = || ["a", "b", "c"].map(Policy::standard);
+    let [a, b, c] = fresh();
     let backend = Backend::failing(Transient);
     let error = a.call(|| b.call(|| c.call(|| backend.call()))).await.unwrap_err();
     let error = error.flatten().flatten();
@@ -199,19 +200,19 @@ async fn nested_policies_do_not_multiply_attempts() {
     fn is_503<E>(result: &Result<u32, E>) -> Option<Class> {
         matches!(result, Ok(503)).then_some(Transient)
     }
-    let backend = Backend::instant([Ok(503)]);
+    let ([a, b, c], backend) = (fresh(), Backend::instant([Ok(503)]));
     let inner = || c.classify(is_503).call(|| backend.call());
     let response = a.classify(is_503).call(|| b.classify(is_503).call(inner)).await;
     assert_eq!((response.unwrap(), backend.count()), (503, 3));
 
     // The error is converted on its way out.
-    let backend = Backend::failing(Transient);
+    let ([a, _, c], backend) = (fresh(), Backend::failing(Transient));
     let hidden = || async { c.call(|| backend.call()).await.map_err(|_| Transient) };
     let error = a.call(hidden).await.unwrap_err();
     assert_eq!((backend.count(), error.reason()), (3, Some(Stop::InnerGaveUp)));
 
     // The inner policy runs in another task.
-    let backend = Backend::failing(Transient);
+    let ([a, b, _], backend) = (fresh(), Backend::failing(Transient));
     let spawned = || {
         let (b, backend) = (b.clone(), backend.clone());
         async { tokio::spawn(async move { b.call(|| backend.call()).await }).await.unwrap() }
@@ -395,4 +396,27 @@ async fn a_fallback_sees_why_and_skips_final_answers() {
         Ok::<_, Class>(extra + backend.call().await?)
     };
     assert_eq!(Policy::standard("outer").call(page).await.unwrap(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_keeps_the_settings_that_it_began_with() {
+    let settings = |attempts, delay, limit| {
+        Policy::builder("test")
+            .attempt_timeout(ms(limit))
+            .retry(every(ms(delay)).max_attempts(attempts))
+    };
+    let (policy, backend) = (settings(3, 10, 100).build().unwrap(), Backend::hanging());
+    let change = async {
+        sleep(ms(50)).await;
+        policy.reconfigure(settings(2, 1, 5)).unwrap();
+    };
+    let (outcome, ()) = tokio::join!(policy.idempotent().call(|| backend.call()), change);
+    assert_eq!(
+        (outcome.unwrap_err().reason(), backend.calls()),
+        (Some(Stop::AttemptTimedOut), vec![0, 110, 220])
+    );
+
+    let backend = Backend::hanging();
+    policy.idempotent().call(|| backend.call()).await.unwrap_err();
+    assert_eq!(backend.calls(), [0, 6]);
 }

@@ -6,6 +6,7 @@ use std::{
 use staunch::{
     Class, Kind, Policy, RateLimit, Stop,
     events::What,
+    idempotency::{Idempotency, Key, MemoryStore},
     testing::{Fault, Faults, Recorder},
 };
 use tower::{Layer, ServiceExt};
@@ -39,6 +40,33 @@ async fn a_retrys_event_has_the_call_the_attempt_the_delay_and_the_cause() {
     assert_eq!(&*events[1].source, "pay");
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_outage_reports_only_the_retries_that_are_sent() {
+    let (events, backend) = (Recorder::new(), Backend::failing(Class::Transient));
+    let policy = retrying(staunch::Retry::new().listener(events.listener()));
+    futures_util::future::join_all((0..1000).map(|_| policy.call(|| backend.call()))).await;
+    assert_eq!(events.count(|what| matches!(what, What::Retry { .. })), backend.count() - 1000);
+    assert_eq!(events.count(|what| matches!(what, What::GaveUp { .. })), 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listener_that_panics_harms_neither_the_call_nor_other_listeners() {
+    let events = Recorder::new();
+    let settings = Policy::builder("test").standard().listener(|_| panic!("on purpose"));
+    let policy = settings.listener(events.listener()).build().unwrap();
+    let backend = Backend::instant([Err(Class::Transient), Ok(7)]);
+    assert_eq!(policy.call(|| backend.call()).await.unwrap(), 7);
+    assert_eq!(events.events().len(), 3);
+
+    // The event comes from a `Drop`, while the work's own panic unwinds.
+    let records = Idempotency::new("test", MemoryStore::new()).listener(|_| panic!("on purpose"));
+    let task = tokio::spawn(async move {
+        let key = Key::once_per_id("order", &()).unwrap();
+        records.run::<(), Class, _>(&key, || async { panic!("the work") }).await
+    });
+    assert_eq!(task.await.unwrap_err().into_panic().downcast_ref(), Some(&"the work"));
+}
+
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<u8>>>);
 
@@ -67,7 +95,7 @@ async fn logs_hold_an_errors_text_only_when_asked_and_then_on_one_line() {
         quiet.contains(r#"name="pay""#) && quiet.contains("attempt=2") && !quiet.contains("4242")
     );
 
-    policy.log_error_text().call(refused).await.unwrap_err();
+    Policy::standard("pay").log_error_text().call(refused).await.unwrap_err();
     let full = take();
     assert!(full.contains("4242") && full.lines().count() == 2, "{full}");
 }

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind};
 /// Slots that fall together here only queue without need.
 const SLOT_COUNTERS: usize = 8192;
 
-pub(crate) struct Places {
+pub(crate) struct PendingCalls {
     limit: usize,
     taken: AtomicUsize,
     /// Empty outside a Cluster.
@@ -20,40 +20,40 @@ pub(crate) struct Places {
 }
 
 /// One waiting call.
-pub(crate) struct Place {
-    places: Arc<Places>,
+pub(crate) struct PendingCall {
+    pending_calls: Arc<PendingCalls>,
     slot: Option<usize>,
     /// No call that it could share a trip with was waiting when it came.
     pub alone: bool,
 }
 
-impl Places {
+impl PendingCalls {
     pub fn new(limit: usize, cluster: bool) -> Arc<Self> {
         let by_slot = (0..if cluster { SLOT_COUNTERS } else { 0 }).map(|_| 0.into()).collect();
         Arc::new(Self { limit, taken: 0.into(), by_slot })
     }
 
-    /// A place for a step on `key`, or for a plain command.
-    pub fn take(self: &Arc<Self>, key: Option<&[u8]>) -> Result<Place, Error> {
+    /// Counts a step on `key`, or a plain command.
+    pub fn take(self: &Arc<Self>, key: Option<&[u8]>) -> Result<PendingCall, Error> {
         const HASHER: ahash::RandomState = ahash::RandomState::with_seeds(1, 2, 3, 4);
         let key = key.filter(|_| !self.by_slot.is_empty());
         let slot = key.map(|key| HASHER.hash_one(Slot::for_key(key)) as usize % SLOT_COUNTERS);
         let others = self.taken.fetch_add(1, Relaxed);
         let company = slot.map_or(others, |slot| self.by_slot[slot].fetch_add(1, Relaxed));
-        let place = Place { places: Arc::clone(self), slot, alone: company == 0 };
+        let pending = PendingCall { pending_calls: Arc::clone(self), slot, alone: company == 0 };
         if others >= self.limit {
             let message = format!("{} calls are waiting for Redis", self.limit);
             return Err(Error::new(ErrorKind::Overloaded, message));
         }
-        Ok(place)
+        Ok(pending)
     }
 }
 
-impl Drop for Place {
+impl Drop for PendingCall {
     fn drop(&mut self) {
-        self.places.taken.fetch_sub(1, Relaxed);
+        self.pending_calls.taken.fetch_sub(1, Relaxed);
         if let Some(slot) = self.slot {
-            self.places.by_slot[slot].fetch_sub(1, Relaxed);
+            self.pending_calls.by_slot[slot].fetch_sub(1, Relaxed);
         }
     }
 }

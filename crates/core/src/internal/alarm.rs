@@ -20,8 +20,7 @@ use tokio::{
 };
 use tokio_util::sync::WaitForCancellationFutureOwned as Cancelled;
 
-use super::Deadline;
-use crate::Stop;
+use crate::{Deadline, Stop};
 
 /// About 4 MB a thread, reached only after that many calls were in flight on it at once.
 const MOST_SPARES: usize = 16_384;
@@ -55,7 +54,7 @@ impl Alarm {
         deadline: &Deadline,
         cx: &mut Context<'_>,
     ) -> Poll<Stop> {
-        if at.is_none() && deadline.tokens.as_slice().is_empty() {
+        if at.is_none() && deadline.tokens().is_empty() {
             return Poll::Pending;
         }
         self.poll_armed(at, deadline, cx)
@@ -119,7 +118,7 @@ fn take_spare(deadline: &Deadline) -> Pin<Box<Wakers>> {
     let mut wakers = spare.ok().flatten().unwrap_or_else(|| {
         Box::pin(Wakers { runtime, timer: None, first_token: None, other_tokens: Vec::new() })
     });
-    if let [first, others @ ..] = deadline.tokens.as_slice() {
+    if let [first, others @ ..] = deadline.tokens() {
         let mut wakers = wakers.as_mut().project();
         wakers.first_token.set(Some(first.clone().cancelled_owned()));
         let others = others.iter().map(|token| Box::pin(token.clone().cancelled_owned()));

@@ -1,4 +1,4 @@
-//! Whether to retry a failure, and when. Nothing here sleeps or reads a clock.
+//! The delays of one call.
 
 use std::time::Duration;
 
@@ -12,32 +12,33 @@ use crate::{
 
 /// Where one call stands in each of its backoffs.
 #[derive(Debug)]
-pub(crate) struct Schedule {
+pub(super) struct Schedule {
     general: Delays,
     by_class: [Option<Box<Delays>>; RETRIED.len()],
 }
 
 impl Schedule {
-    pub(crate) fn new(retry: &Retry) -> Self {
+    pub(super) fn new(retry: &Retry) -> Self {
         let general = retry.backoff.clone().unwrap_or_default().delays();
         Self { general, by_class: Default::default() }
     }
 
-    /// The delay after `attempts` attempts, of which the last failed as `class`.
-    pub(crate) fn next_delay(
+    /// The delay after `attempts` attempts, of which the last failed as `class`. It is never
+    /// shorter than `hint`.
+    pub(super) fn next_delay(
         &mut self,
         retry: &Retry,
         attempts: u32,
         class: Class,
+        hint: Option<Duration>,
         time_left: Duration,
     ) -> Result<Duration, Stop> {
-        let limit = retry.rule(class).and_then(|rule| rule.max_attempts);
-        let limit = limit.unwrap_or(retry.max_attempts);
+        let limit = retry.attempts_for(class);
         if attempts >= limit && limit != u32::MAX {
             return Err(Stop::AttemptsExhausted);
         }
         let mut delay = self.delays(retry, class).next().ok_or(Stop::AttemptsExhausted)?;
-        if let Some(hint) = class.retry_after() {
+        if let Some(hint) = hint {
             if hint > retry.max_retry_after || hint >= time_left {
                 return Err(Stop::retry_after_too_long(hint));
             }

@@ -9,7 +9,7 @@ pub enum Verdict {
     Healthy,
     /// The service failed.
     Unhealthy,
-    /// The caller left first, so only the time that it had waited says anything.
+    /// The caller left first. Only the time that it had waited shows anything.
     Abandoned,
     /// The attempt never left this process.
     Unsent,

@@ -1,0 +1,131 @@
+//! Holding new calls back when the server tells every call to wait.
+//!
+//! A hint may be meant for one tenant only, and nothing in it says so. So after a hint, a sample of
+//! new calls still goes. Only if they are told to wait too are later ones held.
+
+use std::time::Duration;
+
+use staunch_core::internal::saturating_later;
+use tokio::time::Instant;
+
+/// The sample is the calls of this long, so that a caller who makes one a second is in it,
+const SAMPLE_TIME: Duration = Duration::from_millis(1250);
+/// and at least this many.
+const SAMPLE_SIZE: u32 = 10;
+/// The share of the sample that must be told to wait. The rest may be dropped, or slow.
+const TOLD_TO_WAIT: f64 = 0.9;
+/// A sample that has settled nothing in this time is taken again.
+const SAMPLE_LIFE: Duration = Duration::from_secs(30);
+/// During a pause one call in this many still goes, in case it is another tenant's,
+const PROBE_EVERY: u32 = 50;
+/// and at least one in this time.
+const PROBE_TIME: Duration = Duration::from_secs(10);
+/// After an answer among hints, hints are taken to be for some callers only, for this long.
+const MIXED_FOR: Duration = Duration::from_secs(10);
+
+/// What is known of the hints that have not yet run out.
+#[derive(Debug, Default)]
+pub(super) struct Hints(Option<Live>);
+
+#[derive(Debug)]
+struct Live {
+    /// When the last of them runs out.
+    until: Instant,
+    /// The number of the failure that brought the first.
+    first: u64,
+    phase: Phase,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Sampling {
+        since: Instant,
+        sent: u32,
+        told_to_wait: u32,
+    },
+    Paused {
+        held: u32,
+        last_probe: Instant,
+    },
+    /// Some calls are answered.
+    Mixed,
+}
+
+/// What becomes of a new call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Arrival {
+    Goes,
+    GoesInSample,
+    HeldUntil(Instant),
+}
+
+impl Hints {
+    /// Whether new calls must ask [`arrive`](Self::arrive).
+    pub(super) fn needs_arrivals(&self) -> bool {
+        self.0.as_ref().is_some_and(|live| !matches!(live.phase, Phase::Mixed))
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        self.0.take_if(|live| live.until <= now);
+    }
+
+    /// The failure `number` brought a hint. `last_answer` is about when the service last answered.
+    pub(super) fn hear(
+        &mut self,
+        (number, hint): (u64, Duration),
+        in_sample: bool,
+        last_answer: Option<Instant>,
+        now: Instant,
+    ) {
+        let sampling = || Phase::Sampling { since: now, sent: 0, told_to_wait: 0 };
+        let live = self.0.get_or_insert(Live { until: now, first: number, phase: sampling() });
+        live.until = live.until.max(saturating_later(now, hint));
+        let starts_over = match &mut live.phase {
+            Phase::Sampling { since, told_to_wait, .. } => {
+                *told_to_wait += u32::from(in_sample);
+                now - *since > SAMPLE_LIFE
+            }
+            Phase::Paused { .. } => false,
+            Phase::Mixed => last_answer.is_none_or(|at| now - at > MIXED_FOR),
+        };
+        if starts_over {
+            (live.first, live.phase) = (number, sampling());
+        }
+    }
+
+    /// The service answered an attempt that started after `failures` failures.
+    pub(super) fn answer(&mut self, failures: u64) {
+        if let Some(live) = self.0.as_mut().filter(|live| failures > live.first) {
+            live.phase = Phase::Mixed;
+        }
+    }
+
+    pub(super) fn arrive(&mut self, now: Instant) -> Arrival {
+        let Some(Live { until, phase, .. }) = &mut self.0 else { return Arrival::Goes };
+        match phase {
+            Phase::Sampling { since, sent, .. }
+                if *sent < SAMPLE_SIZE || now - *since < SAMPLE_TIME =>
+            {
+                *sent = sent.saturating_add(1);
+                Arrival::GoesInSample
+            }
+            Phase::Sampling { sent, told_to_wait, .. }
+                if f64::from(*told_to_wait) >= TOLD_TO_WAIT * f64::from(*sent) =>
+            {
+                *phase = Phase::Paused { held: 1, last_probe: now };
+                Arrival::HeldUntil(*until)
+            }
+            Phase::Paused { held, last_probe }
+                if *held + 1 < PROBE_EVERY && now - *last_probe < PROBE_TIME =>
+            {
+                *held += 1;
+                Arrival::HeldUntil(*until)
+            }
+            Phase::Paused { .. } => {
+                *phase = Phase::Paused { held: 0, last_probe: now };
+                Arrival::Goes
+            }
+            Phase::Sampling { .. } | Phase::Mixed => Arrival::Goes,
+        }
+    }
+}

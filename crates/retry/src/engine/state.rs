@@ -1,0 +1,242 @@
+//! What a call remembers between its attempts, and the times that bind them.
+
+use std::{sync::Arc, time::Duration};
+
+use staunch_core::{
+    Deadline, Failure, Stop,
+    events::{CallId, Emitter, What},
+    gate::Now,
+    internal::{earlier, later},
+};
+use tokio::time::Instant;
+
+use super::{Plan, decide::Progress, wait::Wait};
+use crate::{
+    Attempt, Retry,
+    budget::{Account, Arrival, Spender},
+    hedge::HedgeTimer,
+};
+
+/// The settings as they were when a call was made, with the parts that all calls share.
+#[derive(Clone)]
+pub(super) struct Snapshot<G> {
+    timeout: Option<Duration>,
+    attempt_timeout: Option<Duration>,
+    pub retry: Option<Arc<Retry>>,
+    pub hedge: Option<Arc<HedgeTimer>>,
+    /// Whether `account` is in use.
+    pub has_budget: bool,
+    pub account: Arc<Account>,
+    pub gates: G,
+    pub events: Emitter,
+}
+
+impl<G> Snapshot<G> {
+    pub(super) fn new(plan: Plan, gates: G, events: Emitter, account: Arc<Account>) -> Self {
+        let mut snapshot = Self {
+            timeout: None,
+            attempt_timeout: None,
+            retry: None,
+            hedge: None,
+            has_budget: false,
+            account,
+            gates,
+            events,
+        };
+        snapshot.take_plan(plan);
+        snapshot
+    }
+
+    pub(super) fn take_plan(&mut self, plan: Plan) {
+        self.timeout = plan.total_limit();
+        self.attempt_timeout = plan.attempt_limit();
+        self.has_budget = plan.budget().is_some();
+        self.retry = plan.retry.map(Arc::new);
+        self.hedge = plan.hedge.map(|hedge| {
+            let unchanged = self.hedge.take().filter(|timer| timer.is_for(hedge));
+            unchanged.unwrap_or_else(|| Arc::new(HedgeTimer::new(hedge)))
+        });
+    }
+
+    /// Whether retries wait for the budget. With no retry, it only pays for hedges.
+    #[inline]
+    pub(super) fn budgets_retries(&self) -> bool {
+        self.has_budget && self.retry.is_some()
+    }
+}
+
+/// One call.
+pub(crate) struct CallState<G, T, E> {
+    pub(super) settings: Arc<Snapshot<G>>,
+    pub(super) idempotent: bool,
+    pub(super) begun: bool,
+    /// Whether the budget is to hear if this call, too, is told to wait.
+    pub(super) in_sample: bool,
+    /// The attempts that have started.
+    pub(super) attempts: u32,
+    /// The deadline that was current at the first poll.
+    pub(super) caller: Deadline,
+    /// Read only if a timeout or a hedge needs it.
+    pub(super) started: Option<Instant>,
+    id: Option<CallId>,
+    pub(super) history: Option<Box<History<T, E>>>,
+}
+
+/// What only a call that has failed, or been held, needs.
+pub(super) struct History<T, E> {
+    pub progress: Progress,
+    pub last: Option<Result<T, E>>,
+    /// The last attempt's failure, with any doubt or give-up of the earlier ones.
+    pub failure: Option<Failure>,
+    /// What cut off or refused the last attempt.
+    pub stop: Option<Stop>,
+    pub delay: Option<Duration>,
+    pub wait: Option<Wait>,
+    pub spender: Spender,
+}
+
+impl<G, T, E> CallState<G, T, E> {
+    #[inline]
+    pub(super) fn new(settings: Arc<Snapshot<G>>, idempotent: bool) -> Self {
+        Self {
+            settings,
+            idempotent,
+            begun: false,
+            in_sample: false,
+            attempts: 0,
+            caller: Deadline::never(),
+            started: None,
+            id: None,
+            history: None,
+        }
+    }
+
+    /// Moves the call out, and leaves one that has not begun.
+    pub(super) fn take(&mut self) -> Self {
+        let fresh = Self::new(self.settings.clone(), self.idempotent);
+        std::mem::replace(self, fresh)
+    }
+
+    /// Starts the clock, if that has not been done.
+    #[inline]
+    pub(crate) fn start_clock(&mut self, now: &mut Now) {
+        let Snapshot { timeout, hedge, .. } = &*self.settings;
+        if (timeout.is_some() || hedge.is_some()) && self.started.is_none() {
+            self.started = Some(now.get());
+        }
+    }
+
+    /// Learns the caller's deadline, and whether the server has told new calls to wait.
+    #[inline]
+    pub(crate) fn begin(&mut self, now: &mut Now) {
+        if std::mem::replace(&mut self.begun, true) {
+            return;
+        }
+        self.caller = Deadline::current();
+        self.start_clock(now);
+        if self.settings.budgets_retries() {
+            match self.settings.account.arrive() {
+                Arrival::Goes => {}
+                Arrival::GoesInSample => self.in_sample = true,
+                Arrival::HeldUntil(until) => self.hold(until),
+            }
+        }
+    }
+
+    /// Whether there is still time for an attempt.
+    #[inline]
+    pub(super) fn check(&self, now: &mut Now) -> Result<(), Stop> {
+        let timed_out = |(started, timeout)| {
+            let now = now.get();
+            now != started && now - started >= timeout
+        };
+        if self.caller.is_cancelled() {
+            Err(Stop::Cancelled)
+        } else if self.started.zip(self.settings.timeout).is_some_and(timed_out)
+            || self.caller.instant().is_some_and(|end| end <= now.get())
+        {
+            Err(Stop::DeadlineExceeded)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// When the whole call must end.
+    #[inline]
+    pub(super) fn end(&self) -> Option<Instant> {
+        let own = || later(self.started?, self.settings.timeout?);
+        earlier(self.caller.instant(), own())
+    }
+
+    /// When an attempt that starts now must end.
+    #[inline]
+    pub(super) fn attempt_end(&self, now: &mut Now) -> Option<Instant> {
+        let own = self.settings.attempt_timeout.and_then(|limit| later(now.get(), limit));
+        earlier(self.end(), own)
+    }
+
+    #[inline]
+    pub(super) fn may_repeat(&self) -> bool {
+        self.settings.retry.is_some() || self.settings.hedge.is_some()
+    }
+
+    pub(super) fn attempt(&mut self, until: Option<Instant>) -> Attempt {
+        Attempt {
+            number: self.attempts,
+            call: self.id(),
+            last_delay: self.history.as_ref().and_then(|history| history.delay),
+            last_class: self.history.as_ref().and_then(|history| Some(history.failure?.class)),
+            deadline: until.map_or_else(|| self.caller.clone(), |until| self.caller.until(until)),
+        }
+    }
+
+    pub(crate) fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    pub(super) fn id(&mut self) -> CallId {
+        *self.id.get_or_insert_with(CallId::random)
+    }
+
+    /// Takes the history out, or starts one. The caller puts it back if the call goes on.
+    pub(super) fn take_history(&mut self) -> Box<History<T, E>> {
+        self.history.take().unwrap_or_else(|| {
+            Box::new(History {
+                progress: Progress::default(),
+                last: None,
+                failure: None,
+                stop: None,
+                delay: None,
+                wait: None,
+                spender: Spender::new(self.settings.account.clone()),
+            })
+        })
+    }
+
+    /// A failed response is kept only in case no other attempt is admitted. It may hold the very
+    /// connection that the next attempt needs.
+    #[inline]
+    pub(super) fn drop_stale_response(&mut self) {
+        if let Some(history) = &mut self.history {
+            history.last.take_if(|last| last.is_ok());
+        }
+    }
+
+    /// When to hedge the attempt that has just started, if at all.
+    #[inline]
+    pub(super) fn hedge_at(&self, now: &mut Now) -> Option<Instant> {
+        let timer = self.settings.hedge.as_ref().filter(|_| self.idempotent && self.attempts == 1);
+        let delay = timer?.delay()?;
+        later(now.get(), delay)
+    }
+
+    /// Pays for a hedge, if the budget can.
+    pub(super) fn pay_for_hedge(&mut self) -> bool {
+        let paid = !self.settings.has_budget || self.settings.account.pay_for_hedge();
+        if paid {
+            let call = self.id();
+            self.settings.events.emit(What::Hedge { call });
+        }
+        paid
+    }
+}
