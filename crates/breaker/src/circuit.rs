@@ -35,7 +35,7 @@ use crate::{
 };
 
 /// Besides the first call of each bucket, one in this many is sampled.
-const SAMPLE_EVERY: u64 = 128;
+const SAMPLE_EVERY: u64 = 1024;
 /// The value of `unsampled_until` while the breaker is disabled.
 const DISABLED: u64 = u64::MAX;
 
@@ -273,7 +273,8 @@ impl Circuit {
     }
 
     #[cold]
-    fn record(&self, call: Admitted, verdict: Verdict) {
+    fn record(&self, pass: CircuitPass, verdict: Verdict) {
+        let Some(call) = pass.admitted else { return };
         let was_half_open = self.change(|machine, moment| {
             let state = machine.state();
             machine.record(call, verdict, moment);
@@ -315,7 +316,6 @@ fn unsampled_until(machine: &Machine, born: Instant) -> u64 {
     }
 }
 
-#[inline]
 fn nanos(time: Duration) -> u64 {
     time.as_nanos().min((DISABLED - 1).into()) as u64
 }
@@ -351,7 +351,7 @@ impl Gate for Circuit {
             return Ok(Admission::Granted);
         }
         let started = now.get();
-        match (nanos(started - self.0.born) < until).then(|| self.take_number()) {
+        match (started < self.0.born + Duration::from_nanos(until)).then(|| self.take_number()) {
             Some(number) if !number.is_multiple_of(SAMPLE_EVERY) => {
                 pass.admitted = Some(Admitted { number, started, sampled: false });
                 Ok(Admission::Granted)
@@ -379,11 +379,12 @@ impl Gate for Circuit {
 
     #[inline]
     fn finish(&self, pass: &mut CircuitPass, verdict: Verdict) {
-        pass.waiting = None;
-        if let Some(call) = pass.admitted.take()
-            && (call.sampled || verdict != Verdict::Healthy)
-        {
-            self.record(call, verdict);
+        let is_plain_success =
+            pass.admitted.as_ref().is_some_and(|call| !call.sampled) && verdict == Verdict::Healthy;
+        if is_plain_success {
+            pass.admitted = None;
+        } else if pass.admitted.is_some() || pass.waiting.is_some() {
+            self.record(std::mem::take(pass), verdict);
         }
     }
 }

@@ -12,10 +12,11 @@ use tokio::time::Instant;
 
 use super::{
     CallState, Work,
-    attempt::{AttemptFailure, AttemptResult, Facts, RunningAttempt},
+    attempt::{AttemptFailure, AttemptResult, RunningAttempt},
     decide::{Decision, Situation, decide},
     state::History,
 };
+use crate::budget::Mark;
 
 /// What a call comes to. The error is boxed until it leaves, so that a success is cheap to pass on.
 pub(crate) type Outcome<T, E> = Result<T, Box<Error<E>>>;
@@ -66,7 +67,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         classifier: &impl Classifier<T, E>,
         other_attempt_running: bool,
     ) -> Outcome<T, E> {
-        let (settings, Facts { until, mark, .. }) = (&*self.settings, attempt.facts);
+        let (settings, until, mark) = (&*self.settings, attempt.until, attempt.mark);
         if result.as_ref().is_ok_and(|value| !classifier.reached_service(value)) {
             attempt.finish(&settings.gates, Verdict::Unsent);
         } else {
@@ -104,11 +105,12 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         (work, classifier): (&W, &impl Classifier<T, E>),
         other_attempt_running: bool,
     ) -> Option<Outcome<T, E>> {
-        let (ran, facts) = (attempt.is_running(), attempt.facts);
-        facts.nested.add_to(&mut failure);
+        let (ran, until, mark) = (attempt.is_running(), attempt.until, attempt.mark);
+        attempt.nested.add_to(&mut failure);
         if ran {
-            attempt.finish(&self.settings.gates, self.verdict(failure, stop, facts));
-            self.report_attempt(Some(failure.class), facts.until);
+            let verdict = self.verdict(&attempt, failure, stop);
+            attempt.finish(&self.settings.gates, verdict);
+            self.report_attempt(Some(failure.class), until);
         } else {
             attempt.finish(&self.settings.gates, Verdict::Unsent);
             failure = failure.local().in_doubt(false);
@@ -118,7 +120,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         }
 
         let (mut history, now) = (self.take_history(), Instant::now());
-        self.tell_budget(&mut history, ran.then_some((failure, facts)), now);
+        self.tell_budget(&mut history, ran.then_some((failure, mark)), now);
         let whole = history.remember(work, result, (stop, failure), ran);
         let situation = Situation {
             failure: whole.in_doubt(failure.may_have_taken_effect),
@@ -156,14 +158,19 @@ impl<G: Gate, T, E> CallState<G, T, E> {
     }
 
     /// What an attempt that ran and failed shows of the service.
-    fn verdict(&self, failure: Failure, stop: Option<Stop>, facts: Facts) -> Verdict {
-        let started_at_once = self.attempts == 1 && self.history.is_none() && !facts.waited;
+    fn verdict<F>(
+        &self,
+        attempt: &RunningAttempt<F, G::Pass>,
+        failure: Failure,
+        stop: Option<Stop>,
+    ) -> Verdict {
+        let started_at_once = self.attempts == 1 && self.history.is_none() && !attempt.waited;
         match stop {
             None => Verdict::of(Some(failure)),
             Some(Stop::AttemptTimedOut) => Verdict::Unhealthy,
             // An attempt that had the policy's whole timeout to itself was given a fair chance.
             Some(Stop::DeadlineExceeded)
-                if started_at_once && facts.until != self.caller.instant() =>
+                if started_at_once && attempt.until != self.caller.instant() =>
             {
                 Verdict::Unhealthy
             }
@@ -175,18 +182,18 @@ impl<G: Gate, T, E> CallState<G, T, E> {
     fn tell_budget(
         &mut self,
         history: &mut History<T, E>,
-        ran: Option<(Failure, Facts)>,
+        ran: Option<(Failure, Mark)>,
         now: Instant,
     ) {
         let settings = &*self.settings;
-        let Some((failure, facts)) =
+        let Some((failure, mark)) =
             ran.filter(|(failure, _)| settings.has_budget && !failure.in_progress)
         else {
             return history.spender.refund(false);
         };
         if matches!(failure.class, Class::Permanent | Class::Conflict) {
             if !failure.local {
-                settings.account.answered(facts.mark);
+                settings.account.answered(mark);
             }
             history.spender.refund(!failure.local);
         } else if settings.budgets_retries() {

@@ -89,6 +89,12 @@ impl<G: Gates> Engine<G> {
     pub(crate) fn new_call<T, E>(&self, idempotent: bool) -> CallState<G, T, E> {
         CallState::new(self.current.get(), idempotent)
     }
+
+    /// The state of a call whose timeouts count from now.
+    #[inline]
+    pub(crate) fn start_call<T, E>(&self, idempotent: bool) -> CallState<G, T, E> {
+        CallState::starting_now(self.current.get(), idempotent)
+    }
 }
 
 impl<G: Gates> fmt::Debug for Engine<G> {

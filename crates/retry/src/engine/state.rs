@@ -58,6 +58,12 @@ impl<G> Snapshot<G> {
         });
     }
 
+    /// Whether a call has to know when it started.
+    #[inline]
+    fn needs_start(&self) -> bool {
+        self.timeout.is_some() || self.hedge.is_some()
+    }
+
     /// Whether retries wait for the budget. With no retry, it only pays for hedges.
     #[inline]
     pub(super) fn budgets_retries(&self) -> bool {
@@ -117,13 +123,11 @@ impl<G, T, E> CallState<G, T, E> {
         std::mem::replace(self, fresh)
     }
 
-    /// Starts the clock, if that has not been done.
+    /// A call whose clock starts now, and not at its first poll.
     #[inline]
-    pub(crate) fn start_clock(&mut self, now: &mut Now) {
-        let Snapshot { timeout, hedge, .. } = &*self.settings;
-        if (timeout.is_some() || hedge.is_some()) && self.started.is_none() {
-            self.started = Some(now.get());
-        }
+    pub(super) fn starting_now(settings: Arc<Snapshot<G>>, idempotent: bool) -> Self {
+        let started = settings.needs_start().then(Instant::now);
+        Self { started, ..Self::new(settings, idempotent) }
     }
 
     /// Learns the caller's deadline, and whether the server has told new calls to wait.
@@ -133,7 +137,9 @@ impl<G, T, E> CallState<G, T, E> {
             return;
         }
         self.caller = Deadline::current();
-        self.start_clock(now);
+        if self.started.is_none() && self.settings.needs_start() {
+            self.started = Some(now.get());
+        }
         if self.settings.budgets_retries() {
             match self.settings.account.arrive() {
                 Arrival::Goes => {}
@@ -146,15 +152,13 @@ impl<G, T, E> CallState<G, T, E> {
     /// Whether there is still time for an attempt.
     #[inline]
     pub(super) fn check(&self, now: &mut Now) -> Result<(), Stop> {
-        let timed_out = |(started, timeout)| {
-            let now = now.get();
-            now != started && now - started >= timeout
-        };
+        // The call's own timeout cannot have passed at the instant that it began, unless it is zero.
+        let just_started = self.started.is_some_and(|started| started == now.get())
+            && self.settings.timeout != Some(Duration::ZERO);
+        let end = if just_started { self.caller.instant() } else { self.end() };
         if self.caller.is_cancelled() {
             Err(Stop::Cancelled)
-        } else if self.started.zip(self.settings.timeout).is_some_and(timed_out)
-            || self.caller.instant().is_some_and(|end| end <= now.get())
-        {
+        } else if end.is_some_and(|end| end <= now.get()) {
             Err(Stop::DeadlineExceeded)
         } else {
             Ok(())
@@ -172,7 +176,9 @@ impl<G, T, E> CallState<G, T, E> {
     #[inline]
     pub(super) fn attempt_end(&self, now: &mut Now) -> Option<Instant> {
         let own = self.settings.attempt_timeout.and_then(|limit| later(now.get(), limit));
-        earlier(self.end(), own)
+        // An attempt's limit is never longer than the call's, so it decides if both start together.
+        let is_first = own.is_some() && self.started == Some(now.get());
+        earlier(if is_first { self.caller.instant() } else { self.end() }, own)
     }
 
     #[inline]

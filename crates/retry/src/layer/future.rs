@@ -5,10 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use staunch_core::{
-    Classifier, Error,
-    gate::{Gate, Now},
-};
+use staunch_core::{Classifier, Error, gate::Gate};
 use tower_service::Service;
 
 use super::Requests;
@@ -45,8 +42,7 @@ impl<G: Gates, C> Call<'_, G, C> {
         C: Classifier<S::Response, S::Error>,
         Q: Requests<R>,
     {
-        let mut call = self.engine.new_call(self.idempotent || requests.is_idempotent(&request));
-        call.start_clock(&mut Now::default());
+        let call = self.engine.start_call(self.idempotent || requests.is_idempotent(&request));
         let sending = Sending { service, request: Some(request), requests, latest };
         SendFuture { run: Run::new(call, self.classifier, sending) }
     }
