@@ -97,10 +97,13 @@ impl Classify for Down {
 pub type Reply = Result<u64, Down>;
 
 /// The call that is being protected. With errors on, every 50th fails.
-pub struct Work(Load);
+pub struct Work {
+    yields: bool,
+    errors: bool,
+}
 
 pub fn work(load: Load) -> Work {
-    Work(load)
+    Work { yields: load.yields, errors: load.errors }
 }
 
 impl Future for Work {
@@ -109,12 +112,12 @@ impl Future for Work {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
         thread_local!(static CALLS: Cell<u64> = const { Cell::new(0) });
-        if std::mem::take(&mut self.0.yields) {
+        if std::mem::take(&mut self.yields) {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
         let number = CALLS.replace(CALLS.get() + 1);
-        Poll::Ready(if self.0.errors && number.is_multiple_of(50) { Err(Down) } else { Ok(number) })
+        Poll::Ready(if self.errors && number.is_multiple_of(50) { Err(Down) } else { Ok(number) })
     }
 }
 

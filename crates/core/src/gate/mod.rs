@@ -100,7 +100,7 @@ impl From<Option<Instant>> for Now {
 }
 
 /// Takes an attempt through `gate`, with any waits on the way.
-#[inline]
+#[inline(always)]
 pub fn poll_admit<G: Gate>(
     gate: &G,
     pass: &mut G::Pass,

@@ -76,7 +76,6 @@ impl<F, P> RunningAttempt<F, P> {
     }
 
     /// Starts an attempt if none is under way, and drives it. After `Ready`, call `finish`.
-    // Inlining this saves a tenth of the cost of a retry around a closure.
     #[inline(always)]
     pub(super) fn poll<G: Gate<Pass = P>, W: Work<Future = F>>(
         self: Pin<&mut Self>,
@@ -126,7 +125,7 @@ impl<F, P> RunningAttempt<F, P> {
     }
 
     /// Drops the attempt, reports on it to the gates, and is ready for another.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self: Pin<&mut Self>, gates: &impl Gate<Pass = P>, verdict: Verdict) {
         let mut this = self.project();
         *this.stage = Stage::Idle;
@@ -146,7 +145,7 @@ impl<F, P> RunningAttempt<F, P> {
 }
 
 impl<F, P> Parts<'_, F, P> {
-    #[inline]
+    #[inline(always)]
     fn poll_start<G: Gate<Pass = P>, W: Work>(
         &mut self,
         call: &mut CallState<G, W::Value, W::Error>,
@@ -192,7 +191,7 @@ impl<F, P> Parts<'_, F, P> {
         self.poll_alarm(call, cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_alarm<G, T, E>(
         &mut self,
         call: &CallState<G, T, E>,

@@ -59,7 +59,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
     }
 
     /// The service did its job, if only by saying "not found".
-    #[inline]
+    #[inline(always)]
     fn on_answer<F>(
         &mut self,
         attempt: Pin<&mut RunningAttempt<F, G::Pass>>,

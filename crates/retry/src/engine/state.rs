@@ -131,7 +131,7 @@ impl<G, T, E> CallState<G, T, E> {
     }
 
     /// Learns the caller's deadline, and whether the server has told new calls to wait.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(&mut self, now: &mut Now) {
         if std::mem::replace(&mut self.begun, true) {
             return;
@@ -150,7 +150,7 @@ impl<G, T, E> CallState<G, T, E> {
     }
 
     /// Whether there is still time for an attempt.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, now: &mut Now) -> Result<(), Stop> {
         // The call's own timeout cannot have passed at the instant that it began, unless it is zero.
         let just_started = self.started.is_some_and(|started| started == now.get())
@@ -173,7 +173,7 @@ impl<G, T, E> CallState<G, T, E> {
     }
 
     /// When an attempt that starts now must end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn attempt_end(&self, now: &mut Now) -> Option<Instant> {
         let own = self.settings.attempt_timeout.and_then(|limit| later(now.get(), limit));
         // An attempt's limit is never longer than the call's, so it decides if both start together.
