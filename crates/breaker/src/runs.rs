@@ -59,7 +59,7 @@ impl Run {
     /// Whether it has enough failures, over enough time, to open the breaker.
     pub(crate) fn is_outage(&self, settings: &Breaker) -> bool {
         let span = self.latest.zip(self.half_way).map(|(latest, half_way)| latest - half_way);
-        self.failures >= settings.consecutive_failures && span >= Some(settings.min_span)
+        self.failures >= settings.consecutive_failures && span >= Some(settings.shortest_outage())
     }
 
     fn followed_by(self, next: Self, half: u32) -> Self {

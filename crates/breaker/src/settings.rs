@@ -12,7 +12,7 @@ use crate::Circuit;
 /// The settings of a circuit breaker.
 ///
 /// By default it opens when half the calls of the last 10 s failed, by more than chance could
-/// explain, or 20 in a row did. In either case the failures must go on for 1 s. It stays open 5 s,
+/// explain, or 20 in a row did. In either case the failures must go on for 3 s. It stays open 5 s,
 /// then lets one probe through. Each failed probe doubles the wait, up to 60 s.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -21,7 +21,7 @@ pub struct Breaker {
     pub(crate) window: Span,
     min_calls: Option<u32>,
     pub(crate) consecutive_failures: u32,
-    pub(crate) min_span: Duration,
+    min_span: Option<Duration>,
     pub(crate) slow_calls: Option<(Duration, f64)>,
     pub(crate) open_for: Duration,
     max_open_for: Option<Duration>,
@@ -59,8 +59,7 @@ impl Default for Breaker {
             window: Span::Time(Duration::from_secs(10)),
             min_calls: None,
             consecutive_failures: 20,
-            // A failover or a restart is often over in less, and retries carry calls across it.
-            min_span: Duration::from_secs(1),
+            min_span: None,
             slow_calls: None,
             open_for: Duration::from_secs(5),
             max_open_for: None,
@@ -109,9 +108,10 @@ impl Breaker {
         Self { consecutive_failures, ..self }
     }
 
-    /// How long failures must go on before either rule opens it. The default is 1 s.
+    /// How long failures must go on before either rule opens it. The default is 3 s, or half the
+    /// window if that is less.
     pub fn min_span(self, min_span: Duration) -> Self {
-        Self { min_span, ..self }
+        Self { min_span: Some(min_span), ..self }
     }
 
     /// Also opens it when a share `rate` of the window's calls took longer than `slower_than`.
@@ -178,7 +178,7 @@ impl Breaker {
         match self.window {
             Span::Time(length) => {
                 let fix = "it must be longer than `min_span`";
-                SettingError::unless(length > self.min_span, "window", length, fix)?;
+                SettingError::unless(length > self.shortest_outage(), "window", length, fix)?;
             }
             Span::Count(calls) => {
                 let fix = "it must be from 1 to 100,000";
@@ -205,6 +205,16 @@ impl Breaker {
 
     pub(crate) fn longest_open(&self) -> Duration {
         self.max_open_for.unwrap_or(self.open_for.max(Duration::from_secs(60)))
+    }
+
+    pub(crate) fn shortest_outage(&self) -> Duration {
+        /// The retry budget carries calls across an outage this long, such as a failover. Opening
+        /// sooner would lose them, and refuse others for `open_for` after the service is back.
+        const BLIP: Duration = Duration::from_secs(3);
+        self.min_span.unwrap_or(match self.window {
+            Span::Time(length) => BLIP.min(length / 2),
+            Span::Count(_) => BLIP,
+        })
     }
 
     pub(crate) fn enough_calls(&self) -> u64 {
@@ -242,7 +252,8 @@ impl fmt::Display for Breaker {
         if let Some((slower_than, rate)) = self.slow_calls {
             write!(f, ", or {}% take over {slower_than:?}", percent(rate))?;
         }
-        write!(f, ", or {} in a row fail, over {:?}; ", self.consecutive_failures, self.min_span)?;
+        write!(f, ", or {} in a row fail, ", self.consecutive_failures)?;
+        write!(f, "over {:?}; ", self.shortest_outage())?;
         write!(f, "stays open {:?} to {:?}; ", self.open_for, self.longest_open())?;
         write!(f, "probes {} at a time", self.probes)?;
         if self.observe_only { f.write_str("; only observes") } else { Ok(()) }

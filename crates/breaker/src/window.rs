@@ -124,7 +124,7 @@ impl Window {
                     Span::Time(length) => self.onset_in_time(settings, length, first, next),
                     Span::Count(calls) => self.onset_in_count(settings, calls, first, next),
                 };
-                return onset.is_some_and(|onset| started - onset >= settings.min_span)
+                return onset.is_some_and(|onset| started - onset >= settings.shortest_outage())
                     && !self.has_recovered_since(settings, first);
             }
         }
@@ -171,7 +171,7 @@ impl Window {
         if total.calls < settings.enough_calls() as f64 || !total.is_over_rate(settings) {
             return None;
         }
-        if !settings.min_span.is_zero() {
+        if !settings.shortest_outage().is_zero() {
             // A burst of failures in an instant must not outweigh the seconds around it, so no
             // bucket counts for more than a typical one.
             let mut sizes: Vec<_> =

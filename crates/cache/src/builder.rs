@@ -214,7 +214,8 @@ impl<V> Builder<V> {
         self
     }
 
-    /// The breaker in front of Redis. The default stays open for 1 s at first, and 5 s at most.
+    /// The breaker in front of Redis. The default opens after 1 s of failures, and stays open for
+    /// 1 s at first and 5 s at most.
     pub fn breaker(mut self, breaker: staunch_breaker::Breaker) -> Self {
         self.redis.breaker = breaker;
         self

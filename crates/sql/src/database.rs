@@ -62,7 +62,9 @@ impl<DB: Backend> Database<DB> {
     /// Sends read-only transactions to `replica`, behind the default breaker.
     #[must_use]
     pub fn replica(self, replica: Pool<DB>) -> Self {
-        let circuit = Circuit::new(Emitter::new("sql replica"), Some(Breaker::new()));
+        // Its reads go to the primary while it is open, so nothing is gained by waiting out a blip.
+        let breaker = Breaker::new().min_span(Duration::from_secs(1));
+        let circuit = Circuit::new(Emitter::new("sql replica"), Some(breaker));
         self.replica_behind(replica, circuit)
     }
 

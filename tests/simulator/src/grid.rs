@@ -6,6 +6,8 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 use crate::{Arrivals, Capacity, Fault, Outage, Process, Report, Scenario};
 
+/// The size of the largest cell in a long run.
+pub const MOST_CALLS: u32 = 2_000_000;
 /// A cell with more calls than this is kept with a chance that falls as its size grows, so that
 /// large cells come up and yet take no more of the time than small ones.
 const USUAL_CALLS: f64 = 10_000.0;

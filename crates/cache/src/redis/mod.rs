@@ -41,6 +41,7 @@ impl Default for Settings {
             timeout: Duration::from_millis(250),
             // While it is open the database takes the load, so it should not stay open for long.
             breaker: Breaker::new()
+                .min_span(Duration::from_secs(1))
                 .open_for(Duration::from_secs(1))
                 .max_open_for(Duration::from_secs(5)),
             listeners: Vec::new(),

@@ -3,15 +3,14 @@
 //! Arming and dropping a tokio timer takes the runtime's timer lock twice, and threads queue on
 //! it. So a call that ends in time hands its timer, still armed, to the next call on its thread.
 //!
-//! 1. A spare timer watches no token. It holds the last call's waker until it fires or is reused,
-//!    which costs that task a spurious wake at worst.
+//! 1. A spare timer holds no waker and watches no token, so it keeps no task alive.
 //! 2. A timer is reused only on the runtime that made it; anywhere else it would panic.
 //! 3. `Drop` never polls, because polling a timer panics once its runtime has shut down.
 
 use std::{
     cell::RefCell,
     pin::{Pin, pin},
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use tokio::{
@@ -96,7 +95,7 @@ impl Alarm {
         poll_timer(timer, cx).map(|()| Stop::DeadlineExceeded)
     }
 
-    /// Stops watching, and leaves the timer for another call.
+    /// Stops watching, and leaves the timer for another call. Call it only while being polled.
     #[inline]
     pub fn release(&mut self) {
         if let Some(wakers) = self.0.take() {
@@ -133,6 +132,9 @@ fn keep_spare(mut spare: Pin<Box<Wakers>>) {
     if wakers.first_token.is_some() {
         wakers.first_token.set(None);
         wakers.other_tokens.clear();
+    }
+    if let Some(timer) = wakers.timer.as_pin_mut().filter(|timer| !timer.is_elapsed()) {
+        let _ = poll_timer(timer, &mut Context::from_waker(Waker::noop()));
     }
     let _ = SPARES.try_with(|spares| {
         let mut spares = spares.borrow_mut();

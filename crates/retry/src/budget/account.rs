@@ -18,6 +18,7 @@ use tokio::time::Instant;
 
 use super::{
     Arrival, Budget, Request, Turn,
+    hints::{Sample, Sampled},
     ledger::{Ledger, Share},
 };
 
@@ -67,6 +68,14 @@ impl Account {
         if self.needs_arrivals.load(Relaxed) { self.update(Ledger::arrive) } else { Arrival::Goes }
     }
 
+    /// Says whether a call still goes, now that it has waited in a limit's queue.
+    pub(crate) fn arrive_again(&self) -> Arrival {
+        match self.needs_arrivals.load(Relaxed) {
+            true => self.update(Ledger::arrive_again),
+            false => Arrival::Goes,
+        }
+    }
+
     #[inline]
     pub(crate) fn mark(&self) -> Mark {
         Mark(self.failures.load(Relaxed))
@@ -112,8 +121,8 @@ impl Account {
     }
 }
 
-/// One call's dealings with the budget, once it has failed or been held. Dropping it gives back
-/// whatever the call held.
+/// One call's dealings with the budget, once it has failed, or been sampled or held. Dropping it
+/// gives back whatever the call held.
 #[derive(Debug)]
 pub(crate) struct Spender {
     account: Arc<Account>,
@@ -126,10 +135,20 @@ impl Spender {
         Self { account, share: Share::default(), persistent: false }
     }
 
+    pub(crate) fn join_sample(&mut self, sample: Sample) {
+        self.share.sample = Some(sample);
+    }
+
+    pub(crate) fn leave_sample(&mut self) {
+        if self.share.sample.is_some() {
+            let Self { account, share, .. } = self;
+            account.update(|ledger, _| ledger.leave_sample(share, Sampled::Withdrawn));
+        }
+    }
+
     /// The call's attempt failed, with the server's hint if there was one.
-    pub(crate) fn failed(&mut self, hint: Option<Duration>, in_sample: bool, now: Instant) {
-        self.account
-            .update_at(now, |ledger, now| ledger.fail(&mut self.share, hint, in_sample, now));
+    pub(crate) fn failed(&mut self, hint: Option<Duration>, now: Instant) {
+        self.account.update_at(now, |ledger, now| ledger.fail(&mut self.share, hint, now));
     }
 
     /// The call's attempt did not fail: it was `answered`, or shows nothing of the service.
@@ -154,7 +173,7 @@ impl Spender {
 impl Drop for Spender {
     fn drop(&mut self) {
         if self.share.holds_anything() {
-            self.account.update(|ledger, _| ledger.leave(&mut self.share));
+            self.account.update(|ledger, now| ledger.leave(&mut self.share, now));
         }
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 const SAMPLE_TIME: Duration = Duration::from_millis(1250);
 /// and at least this many.
 const SAMPLE_SIZE: u32 = 10;
-/// The share of the sample that must be told to wait. The rest may be dropped, or slow.
+/// The share of the sample that must be told to wait. The rest may fail in other ways.
 const TOLD_TO_WAIT: f64 = 0.9;
 /// A sample that has settled nothing in this time is taken again.
 const SAMPLE_LIFE: Duration = Duration::from_secs(30);
@@ -41,6 +41,8 @@ enum Phase {
     Sampling {
         since: Instant,
         sent: u32,
+        /// Any of these may yet be answered.
+        running: u32,
         told_to_wait: u32,
     },
     Paused {
@@ -55,8 +57,23 @@ enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Arrival {
     Goes,
-    GoesInSample,
+    GoesInSample(Sample),
+    /// It goes in spite of a pause.
+    GoesAsProbe,
     HeldUntil(Instant),
+}
+
+/// Which sample a call is in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sample(u64);
+
+/// How a call leaves the sample, other than by being answered.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sampled {
+    ToldToWait,
+    Failed,
+    /// It was dropped, refused or queued, and shows nothing.
+    Withdrawn,
 }
 
 impl Hints {
@@ -72,24 +89,32 @@ impl Hints {
     /// The failure `number` brought a hint. `last_answer` is about when the service last answered.
     pub(super) fn hear(
         &mut self,
-        (number, hint): (u64, Duration),
-        in_sample: bool,
+        number: u64,
+        hint: Duration,
         last_answer: Option<Instant>,
         now: Instant,
     ) {
-        let sampling = || Phase::Sampling { since: now, sent: 0, told_to_wait: 0 };
+        let sampling = || Phase::Sampling { since: now, sent: 0, running: 0, told_to_wait: 0 };
         let live = self.0.get_or_insert(Live { until: now, first: number, phase: sampling() });
         live.until = live.until.max(saturating_later(now, hint));
-        let starts_over = match &mut live.phase {
-            Phase::Sampling { since, told_to_wait, .. } => {
-                *told_to_wait += u32::from(in_sample);
-                now - *since > SAMPLE_LIFE
-            }
+        let starts_over = match live.phase {
+            Phase::Sampling { since, .. } => now - since > SAMPLE_LIFE,
             Phase::Paused { .. } => false,
             Phase::Mixed => last_answer.is_none_or(|at| now - at > MIXED_FOR),
         };
         if starts_over {
             (live.first, live.phase) = (number, sampling());
+        }
+    }
+
+    pub(super) fn leave_sample(&mut self, Sample(sample): Sample, how: Sampled) {
+        if let Some(Live { first, phase, .. }) = &mut self.0
+            && let Phase::Sampling { sent, running, told_to_wait, .. } = phase
+            && *first == sample
+        {
+            *running -= 1;
+            *sent -= u32::from(how == Sampled::Withdrawn);
+            *told_to_wait += u32::from(how == Sampled::ToldToWait);
         }
     }
 
@@ -101,15 +126,15 @@ impl Hints {
     }
 
     pub(super) fn arrive(&mut self, now: Instant) -> Arrival {
-        let Some(Live { until, phase, .. }) = &mut self.0 else { return Arrival::Goes };
+        let Some(Live { until, phase, first }) = &mut self.0 else { return Arrival::Goes };
         match phase {
-            Phase::Sampling { since, sent, .. }
+            Phase::Sampling { since, sent, running, .. }
                 if *sent < SAMPLE_SIZE || now - *since < SAMPLE_TIME =>
             {
-                *sent = sent.saturating_add(1);
-                Arrival::GoesInSample
+                (*sent, *running) = (*sent + 1, *running + 1);
+                Arrival::GoesInSample(Sample(*first))
             }
-            Phase::Sampling { sent, told_to_wait, .. }
+            Phase::Sampling { sent, running: 0, told_to_wait, .. }
                 if f64::from(*told_to_wait) >= TOLD_TO_WAIT * f64::from(*sent) =>
             {
                 *phase = Phase::Paused { held: 1, last_probe: now };
@@ -123,7 +148,7 @@ impl Hints {
             }
             Phase::Paused { .. } => {
                 *phase = Phase::Paused { held: 0, last_probe: now };
-                Arrival::Goes
+                Arrival::GoesAsProbe
             }
             Phase::Sampling { .. } | Phase::Mixed => Arrival::Goes,
         }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     Budget,
-    hints::{Arrival, Hints},
+    hints::{Arrival, Hints, Sample, Sampled},
     queue::{Cause, Joined, Queue, Standing, Waiter},
 };
 
@@ -31,8 +31,11 @@ const OFFSET_PER_SUCCESS: f64 = 0.75;
 /// The backlog of an outage goes at this share of the traffic. A service that has just come back
 /// may have little to spare.
 const BACKLOG_PER_SUCCESS: f64 = 0.04;
-/// With no new call for so long, the whole backlog has room.
+/// With no new call for so long, the whole backlog has room, and no proof is on its way.
 const LULL: Duration = Duration::from_millis(500);
+/// How long the right to retry outside the budget must lie unused before a waiter may take it. A
+/// waiter has served its delay, so a queue of them would otherwise pass it on without a pause.
+const HANDOVER: Duration = Duration::from_secs(1);
 /// How often a waiter that would give up looks whether the scouts are back.
 const SCOUT_CHECK: Duration = Duration::from_millis(250);
 /// Past this many waiters, a retry that cannot go when it is due gives up.
@@ -74,12 +77,15 @@ struct Trouble {
 struct Scouts {
     /// How far the reserve is below full.
     drawn: f64,
+    /// All that time and successes have ever put back.
+    repaid: f64,
     /// What failures have added to the reserve since the last proof.
     extra: f64,
     last_sent: Option<Instant>,
     running: u32,
-    /// Whether a call holds the right to retry outside the budget.
+    /// Whether a call holds the right to retry outside the budget, and when one last gave it back.
     free_is_taken: bool,
+    free_since: Option<Instant>,
 }
 
 /// What one call has in the ledger.
@@ -89,10 +95,13 @@ pub(super) struct Share {
     joined: Option<Joined>,
     /// Whether it holds the right to retry outside the budget, which it keeps until it ends.
     is_free: bool,
-    /// The scouts that the reserve has paid for.
-    scouts: u32,
+    /// What [`Scouts::repaid`] will be once its scouts have been put back in the reserve.
+    repaid_at: f64,
     /// How the attempt under way was let through.
     payment: Option<Payment>,
+    /// When it will be sent, if it was let through ahead of its delay.
+    sent_at: Option<Instant>,
+    pub sample: Option<Sample>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -164,7 +173,9 @@ impl Ledger {
             if self.credit < 0.0 { earned.min(earned * kept - self.credit) } else { earned * kept };
         // Slow answers from before an outage must not pay for scouts in it.
         let repaid = trickled + if self.proven == self.failures { earned } else { 0.0 };
-        self.scouts.drawn = (self.scouts.drawn - repaid).max(0.0);
+        let repaid = repaid.min(self.scouts.drawn);
+        self.scouts.drawn -= repaid;
+        self.scouts.repaid += repaid;
         self.hints.expire(now);
 
         if answers > 0 {
@@ -180,12 +191,23 @@ impl Ledger {
 
     /// Whether new calls must tell [`arrive`](Self::arrive).
     pub(super) fn needs_arrivals(&self) -> bool {
-        self.queue.needs_arrivals() || self.hints.needs_arrivals()
+        self.queue.needs_arrivals() || self.hints.needs_arrivals() || self.is_stranded()
     }
 
     pub(super) fn arrive(&mut self, now: Instant) -> Arrival {
         (self.arrivals, self.last_arrival) = (self.arrivals + 1, now);
         self.hints.arrive(now)
+    }
+
+    /// As [`arrive`](Self::arrive), for a call that has since waited in a limit's queue.
+    pub(super) fn arrive_again(&mut self, now: Instant) -> Arrival {
+        self.hints.arrive(now)
+    }
+
+    pub(super) fn leave_sample(&mut self, share: &mut Share, how: Sampled) {
+        if let Some(sample) = share.sample.take() {
+            self.hints.leave_sample(sample, how);
+        }
     }
 
     /// The service answered an attempt that started after `failures` failures.
@@ -199,17 +221,12 @@ impl Ledger {
         (self.scouts.extra, self.scouts.last_sent, self.last_arrival) = (0.0, None, now);
     }
 
-    /// An attempt failed. `hint` is the server's, and `in_sample` is from [`arrive`](Self::arrive).
-    pub(super) fn fail(
-        &mut self,
-        share: &mut Share,
-        hint: Option<Duration>,
-        in_sample: bool,
-        now: Instant,
-    ) {
+    /// An attempt failed, with the server's hint if there was one.
+    pub(super) fn fail(&mut self, share: &mut Share, hint: Option<Duration>, now: Instant) {
         let number = self.next_number();
+        self.leave_sample(share, hint.map_or(Sampled::Failed, |_| Sampled::ToldToWait));
         if let Some(hint) = hint {
-            self.hints.hear((number, hint), in_sample, self.trouble.last_answer, now);
+            self.hints.hear(number, hint, self.trouble.last_answer, now);
         }
         let trouble = &mut self.trouble;
         trouble.in_a_row = trouble.in_a_row.saturating_add(1);
@@ -232,12 +249,14 @@ impl Ledger {
     }
 
     /// An attempt ended without failing. If it was `answered`, the call's scouts were worth their
-    /// load, and go back to the reserve. So does a scout that was never sent.
+    /// load, and go back to the reserve, unless time has put them back already. So does a scout
+    /// that was never sent.
     pub(super) fn refund(&mut self, share: &mut Share, answered: bool) {
         let was_scout = self.end_attempt(share) == Some(Payment::Reserve);
-        let refund = if answered { share.scouts } else { was_scout.into() };
-        share.scouts -= refund;
-        self.scouts.drawn = (self.scouts.drawn - f64::from(refund)).max(0.0);
+        let owed = (share.repaid_at - self.scouts.repaid).max(0.0);
+        let refund = if answered { owed } else { owed.min(was_scout.into()) };
+        share.repaid_at -= refund;
+        self.scouts.drawn = (self.scouts.drawn - refund).max(0.0);
         self.queue.wake_firsts();
     }
 
@@ -255,13 +274,14 @@ impl Ledger {
             self.go(share, Some(Payment::Free));
             return true;
         }
+        let due = saturating_later(now, request.delay);
         let is_alone = self.queue.len() == 0 && self.scouts.running == 0;
         if is_alone && !request.held && self.scouts_left() >= 1.0 {
             self.send_scout(share, now);
+            share.sent_at = Some(due);
             return true;
         }
 
-        let due = saturating_later(now, request.delay);
         let began = self.trouble.span.map_or(now, |(began, _)| began);
         // An attempt that is sent just before the deadline would only be cut off, and be in doubt.
         let half_the_rest = request.end.map_or(Duration::MAX, |end| (end - due) / 2);
@@ -275,6 +295,7 @@ impl Ledger {
                 false => Cause::Outage,
             },
             joined: *share.joined.get_or_insert(Joined { at: now, arrivals: self.arrivals }),
+            hinted: request.hinted,
             due,
             patient_from: if request.hinted { due } else { saturating_later(began, request.delay) },
             latest: saturating_later(due, max_wait.min(half_the_rest)),
@@ -295,15 +316,20 @@ impl Ledger {
         let Some(id) = share.waiter else { return Turn::Go };
         let Some(waiter) = self.queue.get_mut(id) else { return Turn::Go };
         waiter.waker = Some(waker.clone());
-        let Waiter { standing, cause, due, patient_from, latest, .. } = *waiter;
+        let Waiter { standing, cause, hinted, joined, due, patient_from, latest, .. } = *waiter;
         if now < due {
             return Turn::Wait(due);
         }
         // While answers keep coming, the one that this waiter needs may be on its way.
         let patient_from = patient_from.max(self.trouble.last_answer.unwrap_or(patient_from));
-        let gives_up = latest.min(patient_from + BLIP);
+        let mut gives_up = latest.min(patient_from + BLIP);
+        if cause == Cause::Stray && self.is_stranded() && self.arrivals == joined.arrivals {
+            // It may be the only caller there is, and then its wait holds up the next call.
+            gives_up = gives_up.min(due + LULL);
+        }
 
-        if self.take_free(share, persistent && standing != Standing::Backlog) {
+        let is_unused = self.scouts.free_since.is_none_or(|since| now - since >= HANDOVER);
+        if self.take_free(share, persistent && is_unused && standing != Standing::Backlog) {
             return self.go(share, Some(Payment::Free));
         }
         let next_look = match standing {
@@ -314,7 +340,8 @@ impl Ledger {
                 }
                 return self.turn(share, persistent, waker, now);
             }
-            Standing::Cleared if cause == Cause::Held => return self.go(share, None),
+            // It comes when the server said, and in room that new calls left, so it needs no credit.
+            Standing::Cleared if hinted && cause != Cause::Stray => return self.go(share, None),
             Standing::Cleared if self.has_credit(1.0) => {
                 return self.go(share, Some(Payment::Credit));
             }
@@ -340,12 +367,15 @@ impl Ledger {
     }
 
     /// Gives back all that a call holds.
-    pub(super) fn leave(&mut self, share: &mut Share) {
+    pub(super) fn leave(&mut self, share: &mut Share, now: Instant) {
         share.waiter.take().and_then(|id| self.queue.remove(id));
+        self.leave_sample(share, Sampled::Withdrawn);
+        if share.sent_at.is_some_and(|at| now < at) {
+            self.refund(share, false);
+        }
         self.end_attempt(share);
         if std::mem::take(&mut share.is_free) {
-            self.scouts.free_is_taken = false;
-            self.queue.wake_firsts();
+            (self.scouts.free_is_taken, self.scouts.free_since) = (false, Some(now));
         }
     }
 
@@ -367,6 +397,11 @@ impl Ledger {
         }))
     }
 
+    /// Whether one retry waits alone, and only another call can bring its proof.
+    fn is_stranded(&self) -> bool {
+        self.queue.len() == 1 && self.scouts.running == 0 && self.scouts_left() < 1.0
+    }
+
     /// Whether the call has the right to retry outside the budget, or may take it and does.
     fn take_free(&mut self, share: &mut Share, may_take: bool) -> bool {
         if may_take && !self.scouts.free_is_taken {
@@ -380,7 +415,7 @@ impl Ledger {
         self.scouts.extra -= from_extra;
         self.scouts.drawn += 1.0 - from_extra;
         self.scouts.last_sent = Some(now);
-        share.scouts = share.scouts.saturating_add(1);
+        share.repaid_at = share.repaid_at.max(self.scouts.repaid) + 1.0;
         self.go(share, Some(Payment::Reserve))
     }
 
@@ -424,7 +459,7 @@ impl Share {
     }
 
     pub(super) fn holds_anything(&self) -> bool {
-        self.waiter.is_some() || self.is_free || self.payment.is_some()
+        self.waiter.is_some() || self.is_free || self.payment.is_some() || self.sample.is_some()
     }
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Queue {
 pub(super) struct Waiter {
     pub standing: Standing,
     pub cause: Cause,
+    /// Whether the server asked for its delay.
+    pub hinted: bool,
     pub joined: Joined,
     /// When its own delay ends.
     pub due: Instant,

@@ -49,6 +49,8 @@ pub(super) enum AttemptFailure<E> {
     CutOff(Stop),
     /// It never started.
     Refused(Stop),
+    /// It never started, because its call must wait for a pause to end.
+    Held,
     /// The service failed instead of becoming ready.
     Unready(E),
 }
@@ -161,6 +163,9 @@ impl<F, P> Parts<'_, F, P> {
         if *self.stage == Stage::AtTheGates {
             let admission = gate::poll_admit(&call.settings.gates, self.pass, now, cx);
             ready!(admission).map_err(AttemptFailure::Refused)?;
+            if *self.waited && call.is_held_after_queue() {
+                return Poll::Ready(Err(AttemptFailure::Held));
+            }
             (*self.stage, *self.until) = (Stage::AwaitingReadiness, None);
         }
         call.drop_stale_response();
@@ -176,7 +181,7 @@ impl<F, P> Parts<'_, F, P> {
     #[cold]
     fn poll_time_to_start<G, T, E>(
         &mut self,
-        call: &CallState<G, T, E>,
+        call: &mut CallState<G, T, E>,
         now: &mut Now,
         cx: &mut Context<'_>,
     ) -> Poll<Stop> {
@@ -186,7 +191,10 @@ impl<F, P> Parts<'_, F, P> {
             Stage::AwaitingReadiness => {
                 call.end().or(*self.until).or_else(|| call.attempt_end(now))
             }
-            _ => call.end(),
+            _ => {
+                call.queue_up();
+                call.end()
+            }
         };
         self.poll_alarm(call, cx)
     }

@@ -53,7 +53,13 @@ impl<G: Gate, T, E> CallState<G, T, E> {
                 }
                 Some(failure) => Failed { result: Some(result), stop: None, failure },
             },
-            Err(failure) => (*failure).into(),
+            Err(failure) => match Failed::without_result(*failure) {
+                Some(failed) => failed,
+                None => {
+                    attempt.abandon(&self.settings.gates);
+                    return None;
+                }
+            },
         };
         self.on_failure(attempt, failed, (work, classifier), other_attempt_running)
     }
@@ -164,7 +170,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         failure: Failure,
         stop: Option<Stop>,
     ) -> Verdict {
-        let started_at_once = self.attempts == 1 && self.history.is_none() && !attempt.waited;
+        let started_at_once = self.attempts == 1 && !self.met_pause && !attempt.waited;
         match stop {
             None => Verdict::of(Some(failure)),
             Some(Stop::AttemptTimedOut) => Verdict::Unhealthy,
@@ -198,7 +204,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
             history.spender.refund(!failure.local);
         } else if settings.budgets_retries() {
             let hint = failure.class.retry_after().filter(|_| !failure.local);
-            history.spender.failed(hint, std::mem::take(&mut self.in_sample), now);
+            history.spender.failed(hint, now);
         }
     }
 
@@ -288,15 +294,18 @@ impl<T, E> History<T, E> {
     }
 }
 
-impl<T, E> From<AttemptFailure<E>> for Failed<T, E> {
-    fn from(failure: AttemptFailure<E>) -> Self {
-        match failure {
+impl<T, E> Failed<T, E> {
+    /// `None` for an attempt that is only put off.
+    #[cold]
+    fn without_result(failure: AttemptFailure<E>) -> Option<Self> {
+        Some(match failure {
+            AttemptFailure::Held => return None,
             AttemptFailure::Unready(error) => {
                 Self { result: Some(Err(error)), stop: None, failure: Class::Permanent.into() }
             }
             AttemptFailure::CutOff(stop) | AttemptFailure::Refused(stop) => {
                 Self { result: None, stop: Some(stop), failure: stop.failure() }
             }
-        }
+        })
     }
 }

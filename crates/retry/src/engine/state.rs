@@ -76,8 +76,8 @@ pub(crate) struct CallState<G, T, E> {
     pub(super) settings: Arc<Snapshot<G>>,
     pub(super) idempotent: bool,
     pub(super) begun: bool,
-    /// Whether the budget is to hear if this call, too, is told to wait.
-    pub(super) in_sample: bool,
+    /// Whether it has met a pause already, and was held or let through as a probe.
+    pub(super) met_pause: bool,
     /// The attempts that have started.
     pub(super) attempts: u32,
     /// The deadline that was current at the first poll.
@@ -88,7 +88,7 @@ pub(crate) struct CallState<G, T, E> {
     pub(super) history: Option<Box<History<T, E>>>,
 }
 
-/// What only a call that has failed, or been held, needs.
+/// What only a call that has failed, or been sampled or held, needs.
 pub(super) struct History<T, E> {
     pub progress: Progress,
     pub last: Option<Result<T, E>>,
@@ -108,7 +108,7 @@ impl<G, T, E> CallState<G, T, E> {
             settings,
             idempotent,
             begun: false,
-            in_sample: false,
+            met_pause: false,
             attempts: 0,
             caller: Deadline::never(),
             started: None,
@@ -143,8 +143,7 @@ impl<G, T, E> CallState<G, T, E> {
         if self.settings.budgets_retries() {
             match self.settings.account.arrive() {
                 Arrival::Goes => {}
-                Arrival::GoesInSample => self.in_sample = true,
-                Arrival::HeldUntil(until) => self.hold(until),
+                arrival => self.heed(arrival),
             }
         }
     }

@@ -13,7 +13,7 @@ use staunch_core::{
 use tokio::{task::coop, time::Instant};
 
 use super::{CallState, decide::time_left, state::History};
-use crate::budget::{Request, Turn};
+use crate::budget::{Arrival, Request, Turn};
 
 pub(super) struct Wait {
     until: Until,
@@ -51,10 +51,41 @@ impl<G, T, E> CallState<G, T, E> {
         self.history.as_ref().is_some_and(|history| history.wait.is_some())
     }
 
-    /// Holds a new call back, because the server has told every call to wait.
+    /// Does as the budget says with a call that has made no attempt.
     #[cold]
-    pub(super) fn hold(&mut self, until: Instant) {
+    pub(super) fn heed(&mut self, arrival: Arrival) {
+        match arrival {
+            Arrival::Goes => {}
+            Arrival::GoesInSample(sample) => {
+                let mut history = self.take_history();
+                history.spender.join_sample(sample);
+                self.history = Some(history);
+            }
+            Arrival::GoesAsProbe => self.met_pause = true,
+            Arrival::HeldUntil(until) => self.hold(until),
+        }
+    }
+
+    /// The call joins a limit's queue, where a sample of the server's answers cannot wait for it.
+    pub(super) fn queue_up(&mut self) {
+        if let Some(history) = self.history.as_mut().filter(|_| self.attempts == 0) {
+            history.spender.leave_sample();
+        }
+    }
+
+    /// The call leaves a limit's queue. Returns true if a pause has begun meanwhile, and holds it.
+    #[cold]
+    pub(super) fn is_held_after_queue(&mut self) -> bool {
+        if self.attempts == 0 && !self.met_pause && self.settings.budgets_retries() {
+            self.heed(self.settings.account.arrive_again());
+        }
+        self.is_waiting()
+    }
+
+    /// Holds a new call back, because the server has told every call to wait.
+    fn hold(&mut self, until: Instant) {
         let (mut history, now, end) = (self.take_history(), Instant::now(), self.end());
+        self.met_pause = true;
         let delay = until - now;
         let longest = self.settings.retry.as_ref().map(|retry| retry.max_retry_after);
         let until = if Some(delay) > longest || delay >= time_left(end, now) {

@@ -59,7 +59,7 @@ async fn a_total_outage_opens_it_as_soon_after_successes_as_when_fresh() {
             let circuit = circuit();
             drive(&circuit, 100_000, healthy, || None).await;
             let opened = drive(&circuit, rate, secs(5), || Some(Class::Transient)).await.unwrap();
-            assert!((secs(1)..=ms(1100)).contains(&opened), "{opened:?}");
+            assert!((secs(3)..=ms(3100)).contains(&opened), "{opened:?}");
         }
     }
 }
@@ -180,7 +180,7 @@ async fn successes_from_before_a_lull_do_not_hide_failures_after_it() {
     advance(secs(60)).await;
     let mut turn = (0..).map(|call| (call % 3 != 0).then_some(Class::Transient));
     let opened = drive(&circuit, 10, secs(10), || turn.next().unwrap()).await;
-    assert!(opened.unwrap() < ms(2300));
+    assert!(opened.unwrap() < ms(3300));
 }
 
 #[tokio::test(start_paused = true)]
@@ -306,7 +306,7 @@ async fn a_hang_opens_it_for_callers_who_wait_little_longer_than_an_answer_takes
             let (policy, leaving) = (Policy::standard("test"), (ms(patience), by_deadline));
             assert!(!impatient(&policy, (rate, secs(1)), leaving, || ms(usual)).await);
             let opened =
-                impatient(&policy, (rate, secs(3) + ms(patience)), leaving, || NEVER).await;
+                impatient(&policy, (rate, secs(5) + ms(patience)), leaving, || NEVER).await;
             assert!(opened, "{usual} ms, {patience} ms, {rate} a second");
         }
     }
@@ -339,7 +339,7 @@ async fn the_policys_own_timeouts_count_as_failures() {
     let builder = || Policy::builder("test").breaker(Breaker::new());
     for settings in [builder().timeout(ms(50)), builder().attempt_timeout(ms(50))] {
         assert!(
-            impatient(&settings.build().unwrap(), (100, secs(2)), (NEVER, false), || NEVER).await
+            impatient(&settings.build().unwrap(), (100, secs(4)), (NEVER, false), || NEVER).await
         );
     }
 }
@@ -373,7 +373,7 @@ async fn it_can_be_forced_disabled_reset_and_watched() {
 #[tokio::test(start_paused = true)]
 async fn observing_moves_the_state_but_refuses_nothing() {
     let circuit = Breaker::new().observe_only().build("test").unwrap();
-    assert_eq!(drive(&circuit, 100, secs(3), || Some(Class::Transient)).await, None);
+    assert_eq!(drive(&circuit, 100, secs(5), || Some(Class::Transient)).await, None);
     assert_eq!(circuit.state(), State::Open);
     assert_eq!(drive(&circuit, 100, secs(5), || None).await, None);
     assert_eq!(circuit.state(), State::Closed);

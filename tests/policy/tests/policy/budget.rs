@@ -245,3 +245,25 @@ fn blocking_calls_wait_for_their_turn_too() {
     });
     assert_eq!(failed.into_inner(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scout_that_is_dropped_before_it_is_sent_costs_nothing() {
+    let policy = retrying(every(secs(1)));
+    for _ in 0..10 {
+        let call = policy.call(|| async { Err::<(), _>(Class::Transient) });
+        tokio::time::timeout(ms(10), call).await.unwrap_err();
+    }
+    let backend = Backend::instant([Err(Class::Transient), Ok(1)]);
+    assert_eq!(policy.call(|| backend.call()).await.unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_worker_does_not_wait_long_for_proof_that_nobody_can_bring() {
+    let policy = staunch::Policy::standard("test");
+    for job in 0..200 {
+        let (began, is_bad) = (tokio::time::Instant::now(), job % 10 == 0);
+        let outcome = policy.call(|| async { if is_bad { Err(Class::Transient) } else { Ok(()) } });
+        assert_eq!(outcome.await.is_err(), is_bad);
+        assert!(began.elapsed() < ms(1100), "job {job}: {:?}", began.elapsed());
+    }
+}

@@ -34,7 +34,7 @@ fn a_file_sets_every_step_and_the_policy_explains_itself() {
        waits for a hint from the server of up to 5s
        budget: a reserve of 5 and one more every 30.0s; 0.1 for each success, decaying in 1.6s; a retry waits up to 1s
   3. hedge: idempotent calls, after the observed p95
-  4. breaker: opens when 25% of the last 50 calls (at least 20) fail, or 80% take over 1s, or 20 in a row fail, over 1s; stays open 5s to 60s; probes 1 at a time
+  4. breaker: opens when 25% of the last 50 calls (at least 20) fail, or 80% take over 1s, or 20 in a row fail, over 3s; stays open 5s to 60s; probes 1 at a time
   5. bulkhead: 8 at once, no queue
   6. rate limit: 600 in 60s, in bursts of up to 10, no queue
   7. attempt timeout: 1.5s

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use staunch::{Class, Classify, Failure, Hedge, Policy, Retry, Stop};
+use staunch::{Bulkhead, Class, Classify, Failure, Hedge, Policy, RateLimit, Retry, Stop};
 use tokio::time::{Instant, sleep};
 
 use crate::support::*;
@@ -150,4 +150,54 @@ async fn so_does_a_servers_word_not_to_retry() {
             assert_eq!(error.reason(), Some(Stop::RetryForbidden));
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_reaches_calls_that_were_queued_at_a_limit() {
+    let standard = || Policy::builder("test").standard();
+    let paced = standard().rate_limit(RateLimit::per_second(50).burst(1).max_wait(secs(20)));
+    for settings in [paced, standard().bulkhead(Bulkhead::new(5).queue(1000))] {
+        let (policy, back) = (settings.build().unwrap(), Instant::now() + secs(10));
+        let told_to_wait = AtomicU32::new(0);
+        let attempt = || async {
+            let wait = back - Instant::now();
+            sleep(ms(100)).await;
+            told_to_wait.fetch_add(u32::from(!wait.is_zero()), Relaxed);
+            if wait.is_zero() { Ok(()) } else { Err(hinted(wait)) }
+        };
+        let calls = (0..400).map(|_| policy.call(attempt));
+        assert!(join_all(calls).await.iter().all(Result::is_ok));
+        assert!(told_to_wait.load(Relaxed) < 100, "{told_to_wait:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_whose_answers_are_slow_is_not_paused_with_the_others() {
+    for latency in [secs(2), secs(5), secs(9)] {
+        let (policy, mut numbers) = (Policy::standard("test"), 0..);
+        let calls = traffic(100, secs(30), || {
+            let (policy, is_told) = (policy.clone(), numbers.next().unwrap() % 10 != 9);
+            async move {
+                let attempt = || async {
+                    sleep(if is_told { ms(5) } else { latency }).await;
+                    if is_told { Err(hinted(secs(45))) } else { Ok(()) }
+                };
+                policy.call(attempt).await.is_ok() != is_told
+            }
+        });
+        assert!(calls.await.iter().all(|as_expected| *as_expected), "{latency:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_gets_through_a_quota_that_its_attempts_are_enough_for() {
+    let (policy, began) = (Policy::standard("test"), Instant::now());
+    let used_each_second = [const { AtomicU32::new(0) }; 30];
+    let attempt = || async {
+        let used = used_each_second[began.elapsed().as_secs() as usize].fetch_add(1, Relaxed);
+        sleep(ms(if used < 100 { 20 } else { 2 })).await;
+        if used < 100 { Ok(()) } else { Err(hinted(secs(1))) }
+    };
+    let outcomes = join_all((0..250).map(|_| policy.call(attempt))).await;
+    assert_eq!(outcomes.iter().filter(|it| it.is_ok()).count(), 250);
 }

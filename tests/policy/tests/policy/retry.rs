@@ -360,7 +360,7 @@ fn a_setting_that_makes_no_sense_is_named() {
         (builder().timeout(ms(1)).attempt_timeout(ms(2)), "attempt_timeout"),
         (builder().retry(Retry::new().on_conflict(shrinking)), "retry.on_conflict.backoff.factor"),
         (builder().breaker(Breaker::new().failure_rate(50.0)), "breaker.failure_rate"),
-        (builder().breaker(Breaker::new().window(ms(500))), "breaker.window"),
+        (builder().breaker(Breaker::new().window(ms(500)).min_span(ms(500))), "breaker.window"),
         (builder().bulkhead(staunch::Bulkhead::new(0)), "bulkhead.limit"),
     ] {
         assert_eq!(settings.build().unwrap_err().setting(), setting);

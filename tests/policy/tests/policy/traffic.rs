@@ -24,8 +24,10 @@ fn broken(cell: &Scenario, client: &Client) -> Vec<(Property, f64)> {
 
 #[test]
 fn every_property_holds_in_random_cells_of_the_grid() {
-    for seed in 0..300 {
-        let cell = grid::cell(seed, 30_000);
+    // In these two of the long run, scouts from before an outage end in it.
+    let hard = [3193, 8914].map(|seed| (seed, grid::MOST_CALLS));
+    for (seed, most_calls) in (0..300).map(|seed| (seed, 30_000)).chain(hard) {
+        let cell = grid::cell(seed, most_calls);
         assert_eq!(broken(&cell, &Client::standard()), [], "cell {seed}: {cell}");
     }
 }
@@ -120,4 +122,27 @@ fn each_process_of_a_quiet_fleet_adds_three_retries_to_an_outage() {
     let calls: u64 = report.processes.iter().map(|process| process.calls).sum();
     println!("200 quiet processes: {} attempts for {calls} calls", report.attempts_in_outage());
     assert_eq!(report.processes.iter().map(|process| process.retries).max(), Some(3));
+}
+
+#[test]
+fn the_breaker_stays_closed_for_as_long_as_retries_wait_out_a_blip() {
+    for fault in [Fault::Fast, Fault::Overloaded(secs(1))] {
+        for (size, lasts) in [(20, 1300), (100, 1500), (1000, 2000), (1000, 2800)] {
+            let steady = Scenario::steady(f64::from(size) / 60.0, ms(20), secs(1));
+            let batch = Scenario { arrivals: Arrivals::Batches(size), ..steady };
+            let success = standard(&with_outage(batch, secs(0), ms(lasts), fault)).success();
+            assert!(success >= 95.0, "{size} calls, {lasts} ms, {fault:?}: {success}");
+        }
+    }
+}
+
+#[test]
+fn more_attempts_add_the_retries_of_one_call_however_heavy_the_traffic() {
+    let settings = staunch::Policy::builder("test").retry(every(secs(1)).max_attempts(5));
+    for rate in [1.0, 20.0, 200.0] {
+        let steady = Scenario::steady(rate, ms(1), secs(100));
+        let outage = with_outage(steady, secs(0), secs(100), Fault::Fast);
+        let retries = simulate(&outage, &settings.clone().into()).unwrap().processes[0].retries;
+        assert!((50..130).contains(&retries), "{rate} a second: {retries}");
+    }
 }

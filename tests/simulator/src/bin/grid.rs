@@ -8,11 +8,9 @@ use std::{cell::LazyCell, process::ExitCode};
 
 use simulator::{
     Client,
-    grid::{self, Property},
+    grid::{self, MOST_CALLS, Property},
     simulate,
 };
-
-const MOST_CALLS: u32 = 2_000_000;
 
 /// One property of one client, over all the cells.
 #[derive(Default)]
