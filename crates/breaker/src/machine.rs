@@ -198,8 +198,13 @@ impl Machine {
                 } else {
                     let failed = failed_in_row.then_some(call.started);
                     let run = closed.runs.add(&self.settings, call.number, failed);
+                    let min_span = match verdict {
+                        Verdict::Abandoned => self.settings.shortest_hang(),
+                        _ => self.settings.shortest_outage(),
+                    };
                     // A hang is reported only at its timeout, by when the service may be back.
-                    by_run = run.is_outage(&self.settings) && closed.latest_good < Some(run.last);
+                    by_run = run.is_outage(&self.settings, min_span)
+                        && closed.latest_good < Some(run.last);
                 }
                 if failed_in_row || matches!(entry, Entry::Bad { .. }) {
                     closed.last_bad = Some(now);

@@ -4,7 +4,7 @@
 //! back before the slow successes between them. So a run is a range of call numbers with no gap. A
 //! call that succeeded, or is still running, is a gap, and a success needs no recording at all.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
@@ -56,10 +56,10 @@ impl Runs {
 }
 
 impl Run {
-    /// Whether it has enough failures, over enough time, to open the breaker.
-    pub(crate) fn is_outage(&self, settings: &Breaker) -> bool {
+    /// Whether it has enough failures, over at least `min_span`, to open the breaker.
+    pub(crate) fn is_outage(&self, settings: &Breaker, min_span: Duration) -> bool {
         let span = self.latest.zip(self.half_way).map(|(latest, half_way)| latest - half_way);
-        self.failures >= settings.consecutive_failures && span >= Some(settings.shortest_outage())
+        self.failures >= settings.consecutive_failures && span >= Some(min_span)
     }
 
     fn followed_by(self, next: Self, half: u32) -> Self {

@@ -109,7 +109,7 @@ impl Breaker {
     }
 
     /// How long failures must go on before either rule opens it. The default is 3 s, or half the
-    /// window if that is less.
+    /// window if that is less; for hangs in a row whose callers left, it is at most 1 s.
     pub fn min_span(self, min_span: Duration) -> Self {
         Self { min_span: Some(min_span), ..self }
     }
@@ -215,6 +215,11 @@ impl Breaker {
             Span::Time(length) => BLIP.min(length / 2),
             Span::Count(_) => BLIP,
         })
+    }
+
+    /// Calls whose callers left pile up in the service, and have no retries to be carried across.
+    pub(crate) fn shortest_hang(&self) -> Duration {
+        self.min_span.unwrap_or(self.shortest_outage().min(Duration::from_secs(1)))
     }
 
     pub(crate) fn enough_calls(&self) -> u64 {

@@ -25,7 +25,8 @@ fn main() {
     let runtime = runtime.unwrap();
     let _entered = runtime.enter();
 
-    compare("Policy: budgeted retry, breaker and both timeouts", Load::all(), whole_policy);
+    let title = "Policy: budgeted retry, breaker and both timeouts";
+    compare_to(policy_target, title, Load::all(), whole_policy);
     compare("Retry with a budget", Load::all(), retry);
     compare("Breaker on a time window, closed", Load::all(), breaker);
     unlike_work();
@@ -36,10 +37,34 @@ fn main() {
 type Rows = fn(Load, show: &mut dyn FnMut(&str, Vec<Contender<'_>>));
 
 fn compare(title: &str, loads: impl Iterator<Item = Load>, rows: Rows) {
+    compare_to(|_, _| 2.0, title, loads, rows);
+}
+
+fn policy_target(interface: &str, load: Load) -> f64 {
+    match (interface, load.pace) {
+        _ if load.threads > 1 => 2.0,
+        ("closure", Pace::Ordinary) => 1.5,
+        ("closure", _) => 2.0,
+        (_, Pace::Ordinary) => 1.2,
+        _ => 1.5,
+    }
+}
+
+fn compare_to(
+    target: fn(&str, Load) -> f64,
+    title: &str,
+    loads: impl Iterator<Item = Load>,
+    rows: Rows,
+) {
     let mut table = Table::new(title);
     for load in loads {
         rows(load, &mut |interface, contenders| {
-            table.row(&format!("{interface}, {load}"), CALLS, Some(2.0), contenders);
+            table.row(
+                &format!("{interface}, {load}"),
+                CALLS,
+                Some(target(interface, load)),
+                contenders,
+            );
         });
     }
 }

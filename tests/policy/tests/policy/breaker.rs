@@ -306,7 +306,7 @@ async fn a_hang_opens_it_for_callers_who_wait_little_longer_than_an_answer_takes
             let (policy, leaving) = (Policy::standard("test"), (ms(patience), by_deadline));
             assert!(!impatient(&policy, (rate, secs(1)), leaving, || ms(usual)).await);
             let opened =
-                impatient(&policy, (rate, secs(5) + ms(patience)), leaving, || NEVER).await;
+                impatient(&policy, (rate, secs(3) + ms(patience)), leaving, || NEVER).await;
             assert!(opened, "{usual} ms, {patience} ms, {rate} a second");
         }
     }
