@@ -323,7 +323,8 @@ impl Ledger {
         // While answers keep coming, the one that this waiter needs may be on its way.
         let patient_from = patient_from.max(self.trouble.last_answer.unwrap_or(patient_from));
         let mut gives_up = latest.min(patient_from + BLIP);
-        if cause == Cause::Stray && self.is_stranded() && self.arrivals == joined.arrivals {
+        let no_new_calls = self.arrivals == joined.arrivals;
+        if cause == Cause::Stray && self.is_stranded() && no_new_calls {
             // It may be the only caller there is, and then its wait holds up the next call.
             gives_up = gives_up.min(due + LULL);
         }
@@ -340,8 +341,11 @@ impl Ledger {
                 }
                 return self.turn(share, persistent, waker, now);
             }
-            // It comes when the server said, and in room that new calls left, so it needs no credit.
-            Standing::Cleared if hinted && cause != Cause::Stray => return self.go(share, None),
+            Standing::Cleared if cause == Cause::Held => return self.go(share, None),
+            // A batch that comes back when the server said displaces no new call, and needs no credit.
+            Standing::Cleared if hinted && cause == Cause::Outage && no_new_calls => {
+                return self.go(share, None);
+            }
             Standing::Cleared if self.has_credit(1.0) => {
                 return self.go(share, Some(Payment::Credit));
             }

@@ -24,8 +24,8 @@ fn broken(cell: &Scenario, client: &Client) -> Vec<(Property, f64)> {
 
 #[test]
 fn every_property_holds_in_random_cells_of_the_grid() {
-    // In these two of the long run, scouts from before an outage end in it.
-    let hard = [3193, 8914].map(|seed| (seed, grid::MOST_CALLS));
+    // The hardest of the long run: two with scouts from before the outage, and a fragile service.
+    let hard = [3193, 8914, 3873].map(|seed| (seed, grid::MOST_CALLS));
     for (seed, most_calls) in (0..300).map(|seed| (seed, 30_000)).chain(hard) {
         let cell = grid::cell(seed, most_calls);
         assert_eq!(broken(&cell, &Client::standard()), [], "cell {seed}: {cell}");
