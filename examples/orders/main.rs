@@ -84,5 +84,5 @@ async fn main() -> anyhow::Result<()> {
         server.with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await }).await?;
     }
     // Handlers whose clients have left may still be running.
-    timeout(seconds(20), keys.shutdown()).await.context("some answers were not recorded")
+    timeout(seconds(20), staunch::shutdown()).await.context("some answers were not recorded")
 }

@@ -10,7 +10,8 @@ use async_trait::async_trait;
 use fastbloom::AtomicBloomFilter;
 use futures_util::{Stream, StreamExt};
 use parking_lot::RwLock;
-use staunch_core::{BoxError, SettingError, lease::Owner};
+use staunch_core::{BoxError, SettingError};
+use staunch_store::lease::Owner;
 
 use crate::{Cache, Cacheable, StoreError, invalidate::cacheable, shared::Key};
 

@@ -146,7 +146,10 @@ impl<V: Cacheable> Inner<V> {
 
     fn owe(self: &Arc<Self>, scope: Scope<'_>, at: Option<Instant>) {
         if self.backlog.owe(scope, at) {
-            self.runtime.spawn(Arc::clone(self).work_off_backlog());
+            // The runtime that made the cache may have stopped.
+            let runtime =
+                tokio::runtime::Handle::try_current().unwrap_or_else(|_| self.runtime.clone());
+            staunch_store::background::spawn_on(&runtime, Arc::clone(self).work_off_backlog());
         }
     }
 

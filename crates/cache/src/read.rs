@@ -5,9 +5,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::{
-    Deadline, SettingError, Stop,
-    events::What,
+use staunch_core::{Deadline, SettingError, Stop, events::What};
+use staunch_store::{
     lease::{self, Owner, Renewal},
     wait::Pauses,
 };

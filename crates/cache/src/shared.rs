@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use staunch_core::lease::Owner;
+use staunch_store::{background, lease::Owner};
 
 use crate::{StoreError, entry::Stamp};
 
@@ -67,7 +67,7 @@ impl Drop for Leases<'_> {
         {
             let (tier, owner, keys) =
                 (Arc::clone(self.tier), self.owner, std::mem::take(&mut self.keys));
-            runtime.spawn(async move { tier.release(owner, &keys).await });
+            background::spawn_on(&runtime, async move { tier.release(owner, &keys).await });
         }
     }
 }

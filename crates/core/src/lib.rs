@@ -19,7 +19,6 @@ pub mod gate;
 pub mod internal;
 mod keyed;
 #[doc(hidden)]
-pub mod lease;
 mod lift;
 mod nested;
 #[cfg(feature = "http")]
@@ -32,8 +31,6 @@ mod stop;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[doc(hidden)]
-pub mod wait;
-
 pub use class::{Class, Classify, Failure, Kind};
 pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;

@@ -5,20 +5,20 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use staunch_core::events::What;
-use staunch_core::wait::persist;
+use staunch_store::{Backlog, background};
 use tokio::runtime::Handle;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use crate::Idempotency;
-use crate::store::{Action, RecordId, Reply, Step};
+use crate::store::{Action, RecordId, Reply, Step, StoreError};
 
 /// How long a step is tried again. After that its record stays in doubt, which repeats nothing.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);
-/// The most bytes of results, and apart from them of other steps, that wait for the store.
-const MAX_WAITING_BYTES: usize = 256 << 20;
-/// What each step counts for beside its result. It makes the cap 8,192 small steps, which also
-/// bounds the load on a store that is down.
-const STEP_BYTES: usize = 32 << 10;
+/// While the steps that wait for the store take up this much, no new claim is made. No step is
+/// dropped for want of room, so the calls already under way come on top.
+const MOST_OWED_BYTES: usize = 256 << 20;
+/// What each step and its task count for, beside a result.
+const STEP_BYTES: usize = 2 << 10;
 /// A claim that got no answer may still be on its way, and arrive after its release.
 const LATE_CLAIM: Duration = Duration::from_secs(1);
 
@@ -26,8 +26,10 @@ const LATE_CLAIM: Duration = Duration::from_secs(1);
 pub(crate) struct Background {
     tasks: TaskTracker,
     detached: Arc<AtomicUsize>,
-    results: Arc<AtomicUsize>,
-    other_steps: Arc<AtomicUsize>,
+    owed_bytes: Arc<AtomicUsize>,
+    /// Apart, so that no result waits behind releases.
+    results: Backlog,
+    other_steps: Backlog,
 }
 
 /// A share of a limit. Shutdown waits until it is dropped.
@@ -44,13 +46,22 @@ impl Drop for Place {
 }
 
 impl Background {
-    fn place(&self, used: &Arc<AtomicUsize>, amount: usize, limit: usize) -> Option<Place> {
-        used.fetch_update(SeqCst, SeqCst, |used| (used < limit).then_some(used + amount)).ok()?;
-        Some(Place { used: used.clone(), amount, _task: self.tasks.token() })
+    fn place(&self, used: &Arc<AtomicUsize>, amount: usize) -> (usize, Place) {
+        let before = used.fetch_add(amount, SeqCst);
+        (before, Place { used: used.clone(), amount, _task: self.tasks.token() })
     }
 
     pub(crate) fn place_for_work(&self, limit: usize) -> Option<Place> {
-        self.place(&self.detached, 1, limit).filter(|_| !self.tasks.is_closed())
+        let (others, place) = self.place(&self.detached, 1);
+        (others < limit && !self.tasks.is_closed()).then_some(place)
+    }
+
+    /// Fails if too much is owed to the store to take on more.
+    pub(crate) fn check_room(&self) -> Result<(), StoreError> {
+        if self.owed_bytes.load(SeqCst) < MOST_OWED_BYTES {
+            return Ok(());
+        }
+        Err(StoreError::not_sent("too many results and releases are waiting for the store"))
     }
 
     pub(crate) async fn shutdown(&self) {
@@ -61,28 +72,33 @@ impl Background {
 
 /// Sends a step until the store answers. If that cannot be done, the lease runs out by itself.
 pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
-    let (background, settings) = (&idempotency.0.background, &idempotency.0.settings);
-    let (used, bytes, patience) = match &step.action {
-        Action::Complete(payload) => (&background.results, payload.as_bytes().len(), PATIENCE),
-        Action::Renew { .. } => (&background.other_steps, 0, settings.lease),
-        _ => (&background.other_steps, 0, PATIENCE),
-    };
-    let place = background.place(used, STEP_BYTES + bytes, MAX_WAITING_BYTES);
-    let (Some(place), Ok(runtime)) = (place, Handle::try_current()) else {
+    let Ok(runtime) = Handle::try_current() else {
         return idempotency.emit(What::StoreFailed { operation: "give_up" });
     };
+    let result_bytes = match &step.action {
+        Action::Complete(payload) => payload.as_bytes().len(),
+        _ => 0,
+    };
+    let owed = &idempotency.0.background;
+    let (_, place) = owed.place(&owed.owed_bytes, STEP_BYTES + result_bytes);
     let (idempotency, id) = (idempotency.clone(), id.clone());
-    runtime.spawn(async move {
-        let send = || persist(patience, || idempotency.apply(&id, &step));
+    background::spawn_on(&runtime, async move {
+        let Background { results, other_steps, .. } = &*idempotency.0.background;
+        let (backlog, patience) = match step.action {
+            Action::Complete(_) => (results, PATIENCE),
+            Action::Renew { .. } => (other_steps, idempotency.0.settings.lease),
+            _ => (other_steps, PATIENCE),
+        };
+        let send = || backlog.deliver(patience, || Box::pin(idempotency.apply(&id, &step)));
         let mut reply = send().await;
-        if matches!((&step.action, &reply), (Action::Release, Ok(Reply::Refused(None)))) {
+        if matches!((&step.action, &reply), (Action::Release, Some(Reply::Refused(None)))) {
             tokio::time::sleep(LATE_CLAIM).await;
             reply = send().await;
         }
         match reply {
-            Ok(Reply::Applied) => idempotency.0.waiters.wake(&id),
-            Ok(Reply::Refused(_)) => {}
-            Err(_) => idempotency.emit(What::StoreFailed { operation: "give_up" }),
+            Some(Reply::Applied) => idempotency.0.waiters.wake(&id),
+            Some(Reply::Refused(_)) => {}
+            None => idempotency.emit(What::StoreFailed { operation: "give_up" }),
         }
         drop(place);
     });

@@ -3,7 +3,6 @@
 use staunch_core::{
     ByClass, ByError, Class, Classifier, Deadline, Failure, Stop, deadline::within_current,
 };
-use tracing::Instrument;
 
 use crate::admission::{Admission, OnDoubt, Options, admit};
 use crate::codec::{Codec, Serde};
@@ -247,7 +246,7 @@ where
         drop(place);
         outcome
     };
-    match within_current(tokio::spawn(task.in_current_span())).await {
+    match within_current(staunch_store::background::spawn(task)).await {
         Ok(Ok(Ok(outcome))) => outcome,
         Ok(Ok(Err(reason))) | Err(reason) => Err(Error::Stopped(reason)),
         Ok(Err(ended)) => match ended.try_into_panic() {

@@ -185,6 +185,13 @@ impl RecordId {
         Ok(Self(text.into()))
     }
 
+    /// The start that the records of one scope share, if this has a scope.
+    pub(crate) fn name_and_scope(&self) -> Option<&str> {
+        let mut colons = memchr::memchr_iter(b':', self.0.as_bytes());
+        let (after_name, after_scope) = (colons.next()?, colons.next()?);
+        (after_name > 0 && after_scope > after_name + 1).then(|| &self.0[..after_scope])
+    }
+
     /// The key that this record was made for.
     pub(crate) fn key(&self, fingerprint: Fingerprint) -> Option<Key> {
         let mut parts = self.0.split(':').skip(1);

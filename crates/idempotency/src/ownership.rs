@@ -8,7 +8,7 @@ use std::time::Duration;
 use staunch_core::Classifier;
 use staunch_core::NestedCalls;
 use staunch_core::events::What;
-use staunch_core::lease::{self, Renewal};
+use staunch_store::lease::{self, Renewal};
 use tokio::time::Instant;
 
 use crate::codec::Codec;
@@ -90,6 +90,7 @@ impl Ownership {
     }
 
     async fn bid(&mut self, action: Action, undo: Action) -> Result<Reply, StoreError> {
+        self.idempotency.0.background.check_room()?;
         self.owed = Some(undo);
         if std::mem::replace(&mut self.has_asked, true) {
             self.asked_at = Instant::now();

@@ -17,7 +17,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use staunch_core::lease::Owner as Token;
+pub use staunch_store::lease::Owner as Token;
 
 use crate::Fingerprint;
 

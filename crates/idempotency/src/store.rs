@@ -83,7 +83,7 @@ pub enum StoreError {
     /// The record is damaged, or was written in a later format. It is left as it is.
     #[error("the store holds a record that this release cannot read")]
     Unreadable,
-    /// Its client's own error, from before anything was sent.
+    /// The step was never sent, or the server refused it outright.
     #[error(transparent)]
     NotSent(Arc<dyn StdError + Send + Sync>),
     /// Its client's own error.
@@ -95,6 +95,11 @@ impl StoreError {
     /// Wraps a client's error.
     pub fn backend(error: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         Self::Backend(error.into().into())
+    }
+
+    /// Wraps an error after which the step is known not to have taken effect.
+    pub fn not_sent(error: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self::NotSent(error.into().into())
     }
 
     /// Whether the step may have taken effect all the same.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use staunch_core::wait::Pauses;
+use staunch_store::wait::Pauses;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 

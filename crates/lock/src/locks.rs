@@ -32,6 +32,7 @@ impl Locks {
             replicas: 0,
             events,
             newcomers: Default::default(),
+            releases: Default::default(),
         })))
     }
 

@@ -9,10 +9,13 @@ use parking_lot::Mutex;
 use staunch_core::{
     deadline::within_current,
     events::{Emitter, What},
-    lease::{self, Owner, Renewal},
-    wait::{self, Pauses},
 };
 use staunch_redis::{Redis, Script, key};
+use staunch_store::{
+    Backlog, background,
+    lease::{self, Owner, Renewal},
+    wait::Pauses,
+};
 use tokio::{
     sync::{Notify, Semaphore},
     time::Instant,
@@ -74,6 +77,7 @@ pub(crate) struct Store {
     pub replicas: usize,
     pub events: Emitter,
     pub newcomers: Newcomers,
+    pub releases: Arc<Backlog>,
 }
 
 /// What a guard shares with the task that renews its lease.
@@ -252,9 +256,10 @@ impl Drop for Claim {
             && let Ok(room) = BACKGROUND_RELEASES.try_acquire()
         {
             let held = Arc::clone(&self.held);
-            self.held.store.redis.runtime().spawn(async move {
-                if wait::persist(held.store.lease, || held.release()).await.is_err() {
-                    held.store.events.emit(What::StoreFailed { operation: "release" });
+            background::spawn_on(&self.held.store.redis.runtime(), async move {
+                let store = &held.store;
+                if store.releases.deliver(store.lease, || held.release()).await.is_none() {
+                    store.events.emit(What::StoreFailed { operation: "release" });
                 }
                 drop(room);
             });

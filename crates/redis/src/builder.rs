@@ -2,7 +2,7 @@ use std::{fmt, time::Duration};
 
 use redis::{ClientTlsConfig, TlsCertificates, aio::ConnectionLike};
 
-use crate::{Error, Redis, link::Connection, topology::Topology};
+use crate::{Error, Redis, connection::Connection, link::within, topology::Topology};
 
 /// Settings for a [`Redis`] handle.
 #[derive(Clone)]
@@ -71,7 +71,8 @@ impl Builder {
     /// Connects to a URL of a form that [`Redis::connect`] lists.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Redis, Error> {
         self.check()?;
-        let (topology, connection) = Topology::discover(url.as_ref(), &self).await?;
+        let (topology, mut connection) = Topology::discover(url.as_ref(), &self).await?;
+        within(self.timeout, connection.check_scripts()).await?;
         let cluster = matches!(connection, Connection::Cluster(_));
         Ok(Redis::start(&self, Some(topology), connection, cluster))
     }
@@ -83,7 +84,8 @@ impl Builder {
     {
         self.check()?;
         let mut connection = Connection::adopt(connection);
-        let cluster = crate::link::within(self.timeout, connection.is_cluster()).await?;
+        let cluster = within(self.timeout, connection.is_cluster()).await?;
+        within(self.timeout, connection.check_scripts()).await?;
         Ok(Redis::start(&self, None, connection, cluster))
     }
 

@@ -21,12 +21,21 @@ pub enum Forgetful {
         policy: String,
     },
     /// It loses recent writes when it restarts.
-    #[error(
-        "{server} has neither an append-only file nor a replica, so a restart loses its keys; \
-         set `appendonly yes` or add a replica"
-    )]
+    #[error("{server} has no append-only file, so a restart loses its keys; set `appendonly yes`")]
     #[non_exhaustive]
     Unpersisted {
+        /// `Redis`, with the node's address in a Cluster.
+        server: String,
+    },
+    /// It has a replica and no append-only file. If it restarts before it is failed over, it comes
+    /// back empty, and its replicas copy that.
+    #[error(
+        "{server} has no append-only file, so a restart empties it and then its replicas; \
+         set `appendonly yes`, or use `RedisStore::with_managed_failover` if your provider always \
+         promotes a replica instead"
+    )]
+    #[non_exhaustive]
+    OnlyReplicated {
         /// `Redis`, with the node's address in a Cluster.
         server: String,
     },
@@ -34,10 +43,16 @@ pub enum Forgetful {
 
 impl Redis {
     /// Says why the primary, or any primary of a Cluster, would forget records; `None` if none
-    /// would.
+    /// would. Of several reasons it gives the worst. A user who may not run INFO gets
+    /// [`ErrorKind::Forbidden`](crate::ErrorKind::Forbidden).
     pub async fn why_forgetful(&self) -> Result<Option<Forgetful>, Error> {
         let reports = reports(self.command(&redis::cmd("INFO")).await?)?;
-        Ok(reports.iter().find_map(Report::why_forgetful))
+        let rank = |why: &Forgetful| match why {
+            Forgetful::Evicts { .. } => 0,
+            Forgetful::Unpersisted { .. } => 1,
+            Forgetful::OnlyReplicated { .. } => 2,
+        };
+        Ok(reports.iter().filter_map(Report::why_forgetful).min_by_key(rank))
     }
 }
 
@@ -73,7 +88,10 @@ impl Report {
             return Some(Forgetful::Evicts { server, policy: policy.to_owned() });
         }
         let has_replica = self.field("connected_slaves").is_some_and(|count| count != "0");
-        let has_log = self.field("aof_enabled") == Some("1");
-        (!has_replica && !has_log).then_some(Forgetful::Unpersisted { server })
+        match self.field("aof_enabled") {
+            Some("1") => None,
+            _ if has_replica => Some(Forgetful::OnlyReplicated { server }),
+            _ => Some(Forgetful::Unpersisted { server }),
+        }
     }
 }

@@ -9,6 +9,8 @@ use staunch_core::{Class, Classify};
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    /// Whether the server turned the call away unrun, the only time that it was sent.
+    refused: bool,
 }
 
 /// The kinds of [`Error`].
@@ -31,6 +33,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The step ran on the primary, but too few replicas acknowledged it in time.
     NotReplicated,
+    /// The user's ACL does not allow the command or the key.
+    Forbidden,
     /// The server refused the command, or the step raised an error.
     Server,
     /// The reply did not have the expected shape.
@@ -39,7 +43,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: message.to_string().into(), refused: false }
+    }
+
+    /// The server turned the call away without running any of it.
+    pub(crate) fn refused(self) -> Self {
+        Self { refused: true, ..self }
     }
 
     pub(crate) fn config(message: impl fmt::Display) -> Self {
@@ -62,9 +71,13 @@ impl Error {
         self.kind
     }
 
-    /// False only when the call is known never to have left this process.
+    /// False only when the call is known not to have run: it was never sent, or was turned away.
     pub fn may_have_applied(&self) -> bool {
-        !matches!(self.kind, ErrorKind::Config | ErrorKind::Unreachable | ErrorKind::Overloaded)
+        !self.refused
+            && !matches!(
+                self.kind,
+                ErrorKind::Config | ErrorKind::Unreachable | ErrorKind::Overloaded
+            )
     }
 }
 
@@ -73,7 +86,8 @@ impl Classify for Error {
         match self.kind {
             ErrorKind::Config => Class::Permanent,
             ErrorKind::Unreachable | ErrorKind::Overloaded => Class::Transient,
-            ErrorKind::Server | ErrorKind::UnexpectedReply => Class::Broken,
+            ErrorKind::Server | ErrorKind::Forbidden | ErrorKind::UnexpectedReply => Class::Broken,
+            _ if self.refused => Class::Transient,
             // Even a refusal may follow an earlier sending whose reply was lost.
             _ => Class::Uncertain,
         }
@@ -89,12 +103,13 @@ impl From<RedisError> for Error {
             | (_, Some("NOAUTH" | "WRONGPASS")) => ErrorKind::Config,
             _ if error.is_timeout() => ErrorKind::Timeout,
             (Driver::Io | Driver::ClusterConnectionNotFound, _) => ErrorKind::ConnectionLost,
+            (_, Some("NOPERM")) => ErrorKind::Forbidden,
             (_, Some("OOM")) => ErrorKind::OutOfMemory,
             (
                 _,
                 Some(
                     "READONLY" | "LOADING" | "MASTERDOWN" | "CLUSTERDOWN" | "TRYAGAIN" | "MOVED"
-                    | "ASK" | "BUSY" | "UNBLOCKED" | "NOREPLICAS",
+                    | "ASK" | "BUSY" | "UNBLOCKED" | "NOREPLICAS" | "MISCONF",
                 ),
             ) => ErrorKind::Unavailable,
             _ => ErrorKind::Server,

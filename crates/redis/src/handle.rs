@@ -1,5 +1,10 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use redis::{Cmd, FromRedisValue, ToRedisArgs, Value, aio::ConnectionLike};
 use tokio::{
     runtime::Handle,
@@ -9,7 +14,8 @@ use tokio::{
 use crate::{
     Builder, Error, ErrorKind, Script,
     batch::{self, Batcher, Waiting},
-    link::{Connection, Link, Request, decode},
+    connection::Connection,
+    link::{Link, Request, decode},
     pending::{PendingCall, PendingCalls},
     topology::Topology,
 };
@@ -19,7 +25,8 @@ const SENTINEL_POLL: Duration = Duration::from_millis(250);
 
 /// A handle to one Redis or Valkey deployment. Clones share its connections.
 ///
-/// Its tasks run on the runtime that connected it, and end when the last clone is dropped.
+/// Its tasks end when the last clone is dropped. If their runtime stops, the next call starts them
+/// again on its own.
 #[derive(Clone)]
 pub struct Redis(pub(crate) Arc<Inner>);
 
@@ -31,8 +38,15 @@ pub(crate) struct Inner {
     pub failovers: watch::Sender<()>,
     cluster: bool,
     pending_calls: Arc<PendingCalls>,
-    queue: mpsc::UnboundedSender<Waiting>,
-    replicated_queue: mpsc::UnboundedSender<Waiting>,
+    /// The connection of the steps that wait for replicas.
+    replicated_link: Arc<Link>,
+    queues: RwLock<Option<Queues>>,
+}
+
+/// The ways in to the tasks that put steps in batches.
+struct Queues {
+    plain: mpsc::UnboundedSender<Waiting>,
+    replicated: mpsc::UnboundedSender<Waiting>,
 }
 
 impl Redis {
@@ -71,42 +85,43 @@ impl Redis {
         cluster: bool,
     ) -> Self {
         let timeout = settings.timeout;
-        let link = Link::new(topology.clone(), Some(connection), timeout);
-        let replicated = Link::new(topology.clone(), None, timeout);
-        let batcher = |link: &Arc<Link>, replica_wait| {
-            Batcher { link: Arc::clone(link), cluster, replica_wait }.spawn()
-        };
-        let inner = Arc::new(Inner {
-            queue: batcher(&link, None),
-            replicated_queue: batcher(&replicated, Some(timeout / 2)),
+        let redis = Self(Arc::new(Inner {
+            link: Link::new(topology.clone(), Some(connection), timeout),
+            replicated_link: Link::new(topology.clone(), None, timeout),
+            queues: RwLock::default(),
             failovers: watch::Sender::new(()),
             pending_calls: PendingCalls::new(settings.max_waiting, cluster),
             topology,
-            link,
             timeout,
             cluster,
-        });
-        if let Some(topology) = inner.topology.clone().filter(|found| found.has_sentinels()) {
-            // A replaced primary goes on accepting writes, and losing them, until a Sentinel
-            // reaches it. So waiting for an error is not enough.
-            let handle = Arc::downgrade(&inner);
-            tokio::spawn(async move {
-                let (mut sentinel, mut known) = (None, None);
-                while handle.strong_count() > 0 {
-                    if let Ok(primary) = topology.locate_primary(&mut sentinel).await
-                        && let Some(inner) = handle.upgrade()
-                    {
-                        inner.link.follow(&primary);
-                        replicated.follow(&primary);
-                        if known.replace(primary.clone()).is_some_and(|old| old != primary) {
-                            inner.failovers.send_replace(());
-                        }
-                    }
-                    tokio::time::sleep(SENTINEL_POLL).await;
-                }
-            });
+        }));
+        drop(redis.queues());
+        redis
+    }
+
+    /// Starts the handle's tasks unless they are running.
+    fn queues(&self) -> MappedRwLockReadGuard<'_, Queues> {
+        let inner = &self.0;
+        fn running(queues: &Option<Queues>) -> Option<&Queues> {
+            queues.as_ref().filter(|queues| !queues.plain.is_closed())
         }
-        Self(inner)
+        if let Ok(queues) = RwLockReadGuard::try_map(inner.queues.read(), running) {
+            return queues;
+        }
+        let mut queues = inner.queues.write();
+        if running(&queues).is_none() {
+            let batcher = |link: &Arc<Link>, replica_wait| {
+                Batcher { link: Arc::clone(link), cluster: inner.cluster, replica_wait }.spawn()
+            };
+            let replicated = batcher(&inner.replicated_link, Some(inner.timeout / 2));
+            *queues = Some(Queues { plain: batcher(&inner.link, None), replicated });
+            if let Some(topology) = inner.topology.clone().filter(|it| it.has_sentinels()) {
+                tokio::spawn(follow_sentinels(Arc::downgrade(inner), topology));
+            }
+        }
+        RwLockReadGuard::map(RwLockWriteGuard::downgrade(queues), |queues| {
+            queues.as_ref().expect("it has just been set")
+        })
     }
 
     /// Whether the keys are spread over a Cluster.
@@ -114,9 +129,15 @@ impl Redis {
         self.0.cluster
     }
 
-    /// The runtime that this handle depends on, and so the place for tasks that need the handle.
-    pub fn runtime(&self) -> &Handle {
-        &self.0.link.runtime
+    /// The place for tasks that need this handle: the current runtime, or outside any, the one that
+    /// connected.
+    pub fn runtime(&self) -> Handle {
+        self.0.link.runtime()
+    }
+
+    /// How many times this handle has connected anew, perhaps to another server.
+    pub fn connections(&self) -> u64 {
+        self.0.link.generation() + self.0.replicated_link.generation()
     }
 
     /// How many calls this handle has sent a second time. A step that leaves no trace cannot
@@ -146,8 +167,32 @@ impl Redis {
             return decode(Box::pin(inner.link.call(Request::One(&command))).await?);
         }
         let (reply, answer) = oneshot::channel();
-        let _ = inner.queue.send(Waiting { script: None, command, replicas: 0, reply, pending });
+        let _ = self.queues().plain.send(Waiting {
+            script: None,
+            command,
+            replicas: 0,
+            reply,
+            pending,
+        });
         receive(answer).await
+    }
+}
+
+/// A replaced primary goes on accepting writes, and losing them, until a Sentinel reaches it. So
+/// waiting for an error is not enough.
+async fn follow_sentinels(handle: Weak<Inner>, topology: Arc<Topology>) {
+    let (mut sentinel, mut known) = (None, None);
+    while handle.strong_count() > 0 {
+        if let Ok(primary) = topology.locate_primary(&mut sentinel).await
+            && let Some(inner) = handle.upgrade()
+        {
+            inner.link.follow(&primary);
+            inner.replicated_link.follow(&primary);
+            if known.replace(primary.clone()).is_some_and(|old| old != primary) {
+                inner.failovers.send_replace(());
+            }
+        }
+        tokio::time::sleep(SENTINEL_POLL).await;
     }
 }
 
@@ -220,13 +265,16 @@ impl Step<'_> {
         if self.replicas > 0 && self.redis.0.topology.is_none() {
             return Err(Error::config("waiting for replicas needs a handle made from a URL"));
         }
+        // A call that travels alone needs no queue, but does need the watch on the Sentinels.
+        drop(self.redis.queues());
         self.redis.0.pending_calls.take(batch::words(&self.command).nth(batch::HEADER))
     }
 
     fn enqueue(self, pending: PendingCall) -> Answer {
         let Self { redis, script, command, replicas } = self;
         let (reply, answer) = oneshot::channel();
-        let queue = if replicas == 0 { &redis.0.queue } else { &redis.0.replicated_queue };
+        let queues = redis.queues();
+        let queue = if replicas == 0 { &queues.plain } else { &queues.replicated };
         let _ = queue.send(Waiting { script: Some(script), command, replicas, reply, pending });
         answer
     }
@@ -236,7 +284,7 @@ type Answer = oneshot::Receiver<Result<Value, Error>>;
 
 async fn receive<T: FromRedisValue>(answer: Answer) -> Result<T, Error> {
     decode(answer.await.map_err(|_| {
-        Error::new(ErrorKind::ConnectionLost, "the runtime that connected to Redis has stopped")
+        Error::new(ErrorKind::ConnectionLost, "the runtime of the Redis handle's tasks has stopped")
     })??)
 }
 

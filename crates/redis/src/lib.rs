@@ -23,6 +23,7 @@
 
 mod batch;
 mod builder;
+mod connection;
 mod durability;
 mod error;
 mod handle;

@@ -1,7 +1,6 @@
 //! One connection, replaced when it breaks, falls silent or leads to a former primary.
 
 use std::{
-    any::Any,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,17 +13,19 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use redis::{
-    Cmd, ConnectionAddr, FromRedisValue, Pipeline, Value,
-    aio::{ConnectionLike, MultiplexedConnection},
-    cluster_async::ClusterConnection,
-};
-use tokio::{runtime::Handle, time::Instant};
+use redis::{Cmd, ConnectionAddr, FromRedisValue, Pipeline, Value};
+use tokio::{runtime::Handle, task::JoinHandle, time::Instant};
 
-use crate::{Error, ErrorKind, durability, topology::Topology};
+use crate::{Error, ErrorKind, connection::Connection, topology::Topology};
 
-/// A server that is down sees at most one attempt to connect in this time.
+/// A server sees at most one attempt to connect in this time, however each of them ends.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+/// A connection that is told READONLY is kept until it is this old, since its successor would most
+/// likely lead to the same replica.
+const KEEP_REPLICA_FOR: Duration = Duration::from_millis(250);
+/// The errors with which a server turns a command away before running it. A script gets them only
+/// if it has written nothing yet.
+const REFUSALS: [&str; 6] = ["READONLY", "NOREPLICAS", "MISCONF", "LOADING", "MASTERDOWN", "BUSY"];
 
 pub(crate) async fn within<T>(
     limit: Duration,
@@ -41,50 +42,6 @@ pub(crate) fn decode<T: FromRedisValue>(reply: Value) -> Result<T, Error> {
     T::from_redis_value(reply.extract_error()?).map_err(|_| Error::unexpected_reply())
 }
 
-#[derive(Clone)]
-pub(crate) enum Connection {
-    Node(MultiplexedConnection, Arc<ConnectionAddr>),
-    Cluster(ClusterConnection),
-    Foreign(Arc<dyn Fn() -> Box<dyn ConnectionLike + Send> + Send + Sync>),
-}
-
-impl Connection {
-    pub fn adopt<C: ConnectionLike + Clone + Send + Sync + 'static>(connection: C) -> Self {
-        match (&connection as &dyn Any).downcast_ref::<ClusterConnection>() {
-            Some(cluster) => Self::Cluster(cluster.clone()),
-            None => Self::Foreign(Arc::new(move || Box::new(connection.clone()))),
-        }
-    }
-
-    /// The reply as it came, with any error from the server still inside it.
-    pub async fn send(&mut self, command: &Cmd) -> Result<Value, Error> {
-        Ok(match self {
-            Self::Node(node, _) => node.send_packed_command(command).await?,
-            Self::Cluster(cluster) => cluster.req_packed_command(command).await?,
-            Self::Foreign(connection) => connection().req_packed_command(command).await?,
-        })
-    }
-
-    async fn send_all(&mut self, commands: &Pipeline) -> Result<Value, Error> {
-        let count = commands.len();
-        Ok(Value::Array(match self {
-            Self::Node(node, _) => node.req_packed_commands(commands, 0, count).await?,
-            Self::Cluster(cluster) => cluster.req_packed_commands(commands, 0, count).await?,
-            Self::Foreign(connection) => {
-                connection().req_packed_commands(commands, 0, count).await?
-            }
-        }))
-    }
-
-    pub async fn is_cluster(&mut self) -> Result<bool, Error> {
-        let reports = durability::reports(self.send(&redis::cmd("INFO")).await?)?;
-        if reports.iter().any(|report| report.field("redis_mode") == Some("sentinel")) {
-            return Err(Error::config("this is a Sentinel: use redis+sentinel://HOSTS/SERVICE"));
-        }
-        Ok(reports.iter().any(|report| report.field("cluster_enabled") == Some("1")))
-    }
-}
-
 #[derive(Clone, Copy)]
 pub(crate) enum Request<'a> {
     One(&'a Cmd),
@@ -96,10 +53,13 @@ pub(crate) struct Link {
     /// `None` for the user's own connection, which mends itself or does not.
     topology: Option<Arc<Topology>>,
     timeout: Duration,
-    pub runtime: Handle,
+    /// For tasks that are started from outside any runtime.
+    first_runtime: Handle,
     state: Mutex<State>,
     pub resends: AtomicU64,
 }
+
+type Opened = Shared<BoxFuture<'static, Result<(), Error>>>;
 
 #[derive(Default)]
 struct State {
@@ -107,8 +67,11 @@ struct State {
     /// Counts connections, so that a late failure of an old one leaves its successor alone.
     generation: u64,
     /// The attempt to connect that is under way, or that failed a moment ago.
-    opening: Option<Shared<BoxFuture<'static, Result<(), Error>>>>,
-    probing: bool,
+    opening: Option<(Opened, JoinHandle<()>)>,
+    /// When the last attempt to connect began.
+    dialled: Option<Instant>,
+    /// The task that pings a connection which left a call unanswered.
+    probe: Option<JoinHandle<()>>,
 }
 
 /// Has the connection probed if a call ends without a reply. Callers may leave before the timeout,
@@ -132,10 +95,20 @@ impl Link {
         Arc::new(Self {
             topology,
             timeout,
-            runtime: Handle::current(),
+            first_runtime: Handle::current(),
             resends: AtomicU64::new(0),
             state: Mutex::new(State { current, ..State::default() }),
         })
+    }
+
+    /// The caller's runtime, since the one that connected may have stopped.
+    pub fn runtime(&self) -> Handle {
+        Handle::try_current().unwrap_or_else(|_| self.first_runtime.clone())
+    }
+
+    /// How many times it has connected anew.
+    pub fn generation(&self) -> u64 {
+        self.state.lock().generation
     }
 
     /// Sends a request, and once more on a new connection if the first is broken or leads to a
@@ -146,7 +119,9 @@ impl Link {
             Err(first) if first.kind() == ErrorKind::ConnectionLost && self.topology.is_some() => {
                 self.resends.fetch_add(1, Relaxed);
                 let second = Box::pin(self.attempt(request, started)).await;
-                second.map_err(|second| if second.may_have_applied() { second } else { first })
+                let says_more =
+                    |second: &Error| second.may_have_applied() || !first.may_have_applied();
+                second.map_err(|second| if says_more(&second) { second } else { first.clone() })
             }
             outcome => outcome,
         }
@@ -169,15 +144,22 @@ impl Link {
         let reply = tokio::time::timeout_at(deadline, reply).await;
         unanswered.0 = None;
         let reply = reply.unwrap_or_else(|_| Err(timed_out(self.timeout)));
-        match &reply {
-            Ok(reply) if is_from_replica(reply) && self.topology.is_some() => {
-                self.retire(generation);
-                return Err(Error::new(ErrorKind::ConnectionLost, "Redis is a read-only replica"));
-            }
-            Ok(_) => {}
-            Err(_) => self.retire(generation),
+        let reply = reply.inspect_err(|_| self.retire(generation))?;
+        // The Cluster client, and the user's own, may have sent it more than once.
+        let refusal = match connection {
+            Connection::Node(..) => refusal(&reply).map(Error::refused),
+            _ => None,
+        };
+        if self.topology.is_some() && is_from_replica(&reply) && !self.is_young() {
+            self.retire(generation);
+            let error = Error::new(ErrorKind::ConnectionLost, "Redis is a read-only replica");
+            return Err(if refusal.is_some() { error.refused() } else { error });
         }
-        reply
+        refusal.map_or(Ok(reply), Err)
+    }
+
+    fn is_young(&self) -> bool {
+        self.state.lock().dialled.is_some_and(|at| at.elapsed() < KEEP_REPLICA_FOR)
     }
 
     /// The current connection and its generation, waiting for a new one if there is none.
@@ -189,7 +171,7 @@ impl Link {
                     return Ok((connection.clone(), state.generation));
                 }
                 self.replace(&mut state);
-                state.opening.clone()
+                state.opening.as_ref().map(|(outcome, _)| outcome.clone())
             };
             let opening =
                 opening.ok_or_else(|| Error::config("there is no Redis to connect to"))?;
@@ -203,16 +185,14 @@ impl Link {
         let mut state = self.state.lock();
         if self.topology.is_some()
             && let Some(mut connection) = state.current.clone()
-            && !std::mem::replace(&mut state.probing, true)
+            && state.probe.as_ref().is_none_or(JoinHandle::is_finished)
         {
             let (link, generation) = (Arc::clone(self), state.generation);
-            drop(state);
-            self.runtime.spawn(async move {
+            state.probe = Some(self.runtime().spawn(async move {
                 if within(link.timeout, connection.send(&redis::cmd("PING"))).await.is_err() {
                     link.retire(generation);
                 }
-                link.state.lock().probing = false;
-            });
+            }));
         }
     }
 
@@ -235,31 +215,44 @@ impl Link {
         let Some(topology) = self.topology.clone() else { return };
         // A Cluster's other nodes still answer, so it serves on until its successor is ready.
         state.current.take_if(|current| !matches!(current, Connection::Cluster(_)));
-        if state.opening.is_some() {
+        let now = Instant::now();
+        let allowed = state.dialled.map_or(now, |last| now.max(last + RECONNECT_PAUSE));
+        if let Some((outcome, task)) = &state.opening
+            && (!task.is_finished() || (outcome.peek().is_some() && now < allowed))
+        {
             return;
         }
+        state.dialled = Some(allowed);
         let (done, outcome) = tokio::sync::oneshot::channel();
-        let stopped = || Err(Error::new(ErrorKind::Unreachable, "the runtime is shutting down"));
-        state.opening =
-            Some(outcome.map(move |sent| sent.unwrap_or_else(|_| stopped())).boxed().shared());
         // A task of its own, so that connecting ends even if every caller is in a hurry.
         let link = Arc::clone(self);
-        self.runtime.spawn(async move {
-            match topology.open().await {
-                Ok(connection) => {
-                    let mut state = link.state.lock();
-                    let generation = state.generation + 1;
-                    *state = State { current: Some(connection), generation, ..State::default() };
-                    let _ = done.send(Ok(()));
-                }
-                Err(error) => {
-                    let _ = done.send(Err(error));
-                    tokio::time::sleep(RECONNECT_PAUSE).await;
-                    link.state.lock().opening = None;
-                }
+        let task = self.runtime().spawn(async move {
+            if allowed > now {
+                tokio::time::sleep_until(allowed).await;
             }
+            let opened = topology.open().await.map(|connection| {
+                let mut state = link.state.lock();
+                state.generation += 1;
+                (state.current, state.opening, state.probe) = (Some(connection), None, None);
+            });
+            let _ = done.send(opened);
         });
+        let stopped = || Err(Error::new(ErrorKind::Unreachable, "the runtime is shutting down"));
+        let outcome = outcome.map(move |sent| sent.unwrap_or_else(|_| stopped()));
+        state.opening = Some((outcome.boxed().shared(), task));
     }
+}
+
+/// The error, if the server turned the whole request away.
+fn refusal(reply: &Value) -> Option<Error> {
+    let is_refusal =
+        |reply: &Value| matches!(reply, Value::ServerError(it) if REFUSALS.contains(&it.code()));
+    let replies = match reply {
+        Value::Array(replies) => replies,
+        one => std::slice::from_ref(one),
+    };
+    let first = replies.first().filter(|_| replies.iter().all(is_refusal))?;
+    first.clone().extract_error().err().map(Error::from)
 }
 
 fn is_from_replica(reply: &Value) -> bool {

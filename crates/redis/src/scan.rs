@@ -5,7 +5,8 @@ use tokio::time::Instant;
 
 use crate::{
     Error, Redis,
-    link::{Connection, decode, within},
+    connection::Connection,
+    link::{decode, within},
 };
 
 /// Some of the keys that [`Redis::scan`] looks for.

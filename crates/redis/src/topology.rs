@@ -11,7 +11,8 @@ use redis::{
 
 use crate::{
     Builder, Error, ErrorKind,
-    link::{Connection, decode, within},
+    connection::Connection,
+    link::{decode, within},
 };
 
 pub(crate) struct Topology {
@@ -116,11 +117,11 @@ impl Topology {
             return self.first_host(|host| self.dial(self.template.clone().set_addr(host))).await;
         }
         let primary = self.locate_primary(&mut None).await?;
-        let (client, mut node) = self.dial(self.template.clone().set_addr(primary.clone())).await?;
+        let (client, node) = self.dial(self.template.clone().set_addr(primary.clone())).await?;
+        let mut connection = Connection::Node(node.clone(), Arc::new(primary.clone()));
         let check_role = async {
-            let role: Vec<Value> = cmd("ROLE").query_async(&mut node).await?;
-            match role.first() {
-                Some(Value::BulkString(role)) if role == b"master" => Ok(()),
+            match connection.hello("role").await?.as_str() {
+                "master" => Ok(()),
                 _ => Err(Error::new(ErrorKind::Unavailable, "it is not the primary any more")),
             }
         };

@@ -2,9 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::{
-    BoxError, Class, Deadline,
-    events::What,
+use staunch_core::{BoxError, Class, Deadline, events::What};
+use staunch_store::{
     lease::{Renewal, keep},
     wait::{Pauses, persist},
 };

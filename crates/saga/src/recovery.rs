@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::{Deadline, deadline::within_current, wait::Pauses};
+use staunch_core::{Deadline, deadline::within_current};
+use staunch_store::{background, wait::Pauses};
 use tokio::{sync::OwnedSemaphorePermit, task::JoinHandle};
 
 use crate::{
@@ -90,7 +91,7 @@ impl<I: Value> Shared<I> {
         let claim = self.store.claim(self.definition.name(), which, held.lease);
         let (record, shared) = (self.ask("claim", claim).await?, self.clone());
         Ok(record.map(|record| {
-            tokio::spawn(async move {
+            background::spawn(async move {
                 let _place = place;
                 shared.drive(record, held, Origin::TakenOver).await
             })

@@ -2,13 +2,12 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use staunch_core::{
-    BoxError, Deadline,
-    deadline::within_current,
-    events::What,
+use staunch_core::{BoxError, Deadline, deadline::within_current, events::What};
+use staunch_idempotency::Fingerprint;
+use staunch_store::{
+    background,
     wait::{Pauses, persist},
 };
-use staunch_idempotency::Fingerprint;
 use tokio::{sync::Semaphore, task::JoinHandle};
 
 use crate::{
@@ -67,7 +66,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
         let record =
             Record { id: id.into(), status: Status::Active, input: bytes, progress, reason: None };
         let shared = self.shared.clone();
-        let started = tokio::spawn(async move {
+        let started = background::spawn(async move {
             let held = HeldLease::new(shared.definition.lease);
             if !shared.create(&record, held).await? {
                 return Ok(None);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 pub use async_trait::async_trait;
 use staunch_core::BoxError;
-pub use staunch_core::lease::Owner;
+pub use staunch_store::lease::Owner;
 
 /// Where a saga stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,8 @@
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
-use staunch_core::{Class, Deadline, deadline::within_current, events::What, wait::persist};
+use staunch_core::{Class, Deadline, deadline::within_current, events::What};
+use staunch_store::{background, wait::persist};
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
 use crate::{
@@ -45,7 +46,7 @@ impl<DB: Backend> Transaction<DB> {
         let (database, borrowed) = (self.database.clone(), self.borrowed.take());
         let hooks = std::mem::take(&mut self.hooks);
         let (tell, outcome) = oneshot::channel();
-        let task = tokio::spawn(async move {
+        let task = background::spawn(async move {
             let result = match borrowed {
                 Some(borrowed) => commit(&database, borrowed, receipt).await,
                 None => Ok(()),
@@ -114,7 +115,7 @@ async fn commit<DB: Backend>(
     let committed = match &receipt {
         _ if database.mode.read_only => Some(false),
         Some(receipt) => {
-            let ask = || DB::committed(database.pool(), receipt);
+            let ask = || DB::committed(&database.primary.connections, receipt);
             persist(database.commit_timeout.saturating_mul(3), ask).await.ok().flatten()
         }
         // With no ID it wrote no row here, but it may have sent a NOTIFY or written a foreign table.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use sqlx::{AssertSqlSafe, Connection, Executor, SqlSafeStr, pool::PoolConnection};
+use sqlx::{AssertSqlSafe, Connection, Executor, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 use staunch_breaker::Permit;
 use staunch_core::{Deadline, Failure, gate::Verdict};
+use staunch_store::{HeldConnection, background};
 use tokio::time::timeout;
 
 use crate::{
@@ -35,7 +36,7 @@ pub(crate) struct Borrowed<DB: Backend> {
 
 /// A connection that is closed if dropped, so that the pool never sees it in mid-transaction.
 struct Dirty<DB: Backend> {
-    connection: Option<PoolConnection<DB>>,
+    connection: Option<HeldConnection<DB>>,
     reset: Option<&'static str>,
 }
 
@@ -62,7 +63,7 @@ impl<DB: Backend> Borrowed<DB> {
     }
 
     async fn on(server: &Server<DB>, mode: Mode) -> sqlx::Result<Self> {
-        let connection = Some(server.pool.acquire().await?);
+        let connection = Some(server.connections.acquire().await?);
         let dirty = Dirty { connection, reset: DB::AFTER_READ_ONLY.filter(|_| mode.read_only) };
         let mut this = Self { dirty, limit: None, limited: false, own_limit: None, permit: None };
         // Not `get_or_try_init`, under which one stalled connection would hold up all the others.
@@ -138,6 +139,11 @@ impl<DB: Backend> Borrowed<DB> {
         }
     }
 
+    /// The server is no longer the primary, so the pool is to make new connections.
+    pub fn leave_server(&mut self) {
+        self.dirty.connection.iter_mut().for_each(HeldConnection::leave_server);
+    }
+
     /// Closes the connection, which ends its transaction as soon as the server notices.
     pub fn close(mut self) {
         drop(self.take());
@@ -145,7 +151,7 @@ impl<DB: Backend> Borrowed<DB> {
 
     /// Starts the rollback. The future only waits for it.
     pub fn roll_back(mut self) -> impl Future<Output = ()> + use<DB> {
-        let task = tokio::spawn(self.take().clean());
+        let task = background::spawn(self.take().clean());
         async { drop(task.await) }
     }
 
@@ -159,7 +165,7 @@ impl<DB: Backend> Drop for Borrowed<DB> {
         if self.dirty.connection.is_some()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(self.take().clean());
+            background::spawn_on(&runtime, self.take().clean());
         }
     }
 }
@@ -194,6 +200,8 @@ async fn roll_back<DB: Backend>(connection: &mut DB::Connection) -> sqlx::Result
 
 impl<DB: Backend> Drop for Dirty<DB> {
     fn drop(&mut self) {
-        drop(self.connection.take().map(PoolConnection::detach));
+        if let Some(connection) = self.connection.take() {
+            connection.close();
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
 use staunch_core::events::{Emitter, Event, What};
+use staunch_store::Connections;
 use tokio::sync::OnceCell;
 
 use crate::{Backend, Transaction, backend::Mode};
@@ -34,14 +35,15 @@ pub struct Database<DB: Backend> {
 }
 
 pub(crate) struct Server<DB: Backend> {
-    pub pool: Pool<DB>,
+    pub connections: Connections<DB>,
     /// The server's own limit on a statement, which a deadline must not lengthen.
     pub own_limit: OnceCell<Option<Duration>>,
 }
 
 impl<DB: Backend> Server<DB> {
     fn new(pool: Pool<DB>) -> Arc<Self> {
-        Arc::new(Self { pool, own_limit: OnceCell::new() })
+        let connect = if DB::IS_EMBEDDED { Connections::embedded } else { Connections::new };
+        Arc::new(Self { connections: connect(pool), own_limit: OnceCell::new() })
     }
 }
 
@@ -120,7 +122,7 @@ impl<DB: Backend> Database<DB> {
 
     /// The primary's pool.
     pub fn pool(&self) -> &Pool<DB> {
-        &self.primary.pool
+        self.primary.connections.pool()
     }
 
     /// The replica's breaker, to read, watch or force.

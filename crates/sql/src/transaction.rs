@@ -4,12 +4,12 @@ use std::fmt;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Execute, Executor, Pool};
-use staunch_core::{Deadline, Failure, Stop, deadline::within_current};
+use staunch_core::{Class, Deadline, Failure, Stop, deadline::within_current};
 
 use crate::{
     Backend, Database, Fault,
     connection::Borrowed,
-    error::{failure_before_commit, stopped},
+    error::{failure_before_commit, is_read_only, stopped},
 };
 
 /// A transaction that borrows a connection at its first statement. `&mut tx` is a sqlx executor.
@@ -101,6 +101,11 @@ impl<DB: Backend> Transaction<DB> {
         // A refusal to go on says less than the failure that caused it.
         if Fault::of(&error) != Some(Fault::Aborted) {
             self.cause = Some(failure_before_commit(&error));
+        }
+        if is_read_only(&error) && !self.database.mode.read_only {
+            // The primary has been demoted, and a new connection may find its successor.
+            self.borrowed.iter_mut().for_each(Borrowed::leave_server);
+            self.cause = Some(Class::Transient.into());
         }
         error
     }

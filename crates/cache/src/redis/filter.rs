@@ -1,8 +1,8 @@
 //! The filter as one Redis string, so that every process sees a key as soon as it is added.
 
 use async_trait::async_trait;
-use staunch_core::lease::Owner;
 use staunch_redis::{Script, Step, driver::FromRedisValue};
+use staunch_store::lease::Owner;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::tier::RedisTier;

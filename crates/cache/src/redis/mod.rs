@@ -12,9 +12,9 @@ use staunch_breaker::Breaker;
 use staunch_core::{
     SettingError,
     events::{Emitter, Event},
-    lease::Owner,
 };
 use staunch_redis::{ErrorKind, Notice, Redis, Subscription, key};
+use staunch_store::lease::Owner;
 use tier::RedisTier;
 use tokio_util::task::AbortOnDropHandle;
 

@@ -9,13 +9,13 @@ use staunch_breaker::Circuit;
 use staunch_core::{
     Class,
     events::{Emitter, What},
-    lease::Owner,
 };
 use staunch_redis::{
     ErrorKind, Redis, Script, Step,
     driver::{Cmd, FromRedisValue, cmd},
     key,
 };
+use staunch_store::lease::Owner;
 
 use crate::{
     StoreError,

@@ -40,6 +40,14 @@ impl<'de> Reader<'de> {
         self.rest.first() == Some(&tag)
     }
 
+    /// The value may have been optional when it was stored.
+    #[inline]
+    fn skip_some(&mut self) {
+        while let [tag::SOME, rest @ ..] = self.rest {
+            self.rest = rest;
+        }
+    }
+
     #[inline]
     fn varint(&mut self) -> Result<u128> {
         let mut value = 0;
@@ -78,6 +86,17 @@ impl<'de> Reader<'de> {
         let value = self.nested(read)?;
         if self.array()? == [tag::END] { Ok(value) } else { Err(damaged()) }
     }
+}
+
+/// The methods for types that are not optional.
+macro_rules! required {
+    ($($method:ident($($unused:ty),*))*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $(_: $unused,)* visitor: V) -> Result<V::Value> {
+            self.skip_some();
+            self.deserialize_any(visitor)
+        }
+    )*};
 }
 
 impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
@@ -145,6 +164,7 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value> {
+        self.skip_some();
         match self.array()? {
             [tag::STRING] => visitor.visit_enum(BorrowedStrDeserializer::new(self.string()?)),
             [tag::MAP] => self.until_end(|map| visitor.visit_enum(MapAccessDeserializer::new(map))),
@@ -152,10 +172,17 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
         }
     }
 
-    serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf unit
-        unit_struct seq tuple tuple_struct map struct identifier ignored_any
+    required! {
+        deserialize_bool() deserialize_f32() deserialize_f64() deserialize_char()
+        deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
+        deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
+        deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf()
+        deserialize_unit() deserialize_unit_struct(&'static str) deserialize_identifier()
+        deserialize_seq() deserialize_tuple(usize) deserialize_tuple_struct(&'static str, usize)
+        deserialize_map() deserialize_struct(&'static str, &'static [&'static str])
     }
+
+    serde::forward_to_deserialize_any! { ignored_any }
 }
 
 impl<'de> de::SeqAccess<'de> for Reader<'de> {

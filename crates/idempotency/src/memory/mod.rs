@@ -1,5 +1,6 @@
 //! The store for one process.
 
+mod room;
 mod table;
 
 use std::collections::BTreeMap;
@@ -11,17 +12,19 @@ use crate::store::{
     Action, Change, Entry, Page, Record, RecordId, Reply, State, Step, Store, StoreError,
     async_trait,
 };
-use table::{Limits, Table, Weigh};
+use room::Size;
+use table::{Stored, Table};
 
 /// Keeps records, and the states of state machines, in this process. Clones share them, and a
 /// restart forgets them.
 ///
 /// Expired records are freed as the store is used. When it is full it refuses new keys with
-/// [`StoreError::Full`]: it never drops a live record. Its clock is tokio's.
+/// [`StoreError::Full`]: it never drops a live record. One [scope](crate::Key::scope) can take at
+/// most nine tenths of the room that the others leave. Its clock is tokio's.
 #[derive(Clone)]
 pub struct MemoryStore {
     table: Arc<Table<Value>>,
-    limits: Limits,
+    limits: Size,
 }
 
 enum Value {
@@ -29,12 +32,16 @@ enum Value {
     Position(Position),
 }
 
-impl Weigh for Value {
+impl Stored for Value {
     fn weight(&self) -> usize {
         match self {
             Self::Record(entry) => entry.payload.as_ref().map_or(0, |done| done.as_bytes().len()),
             Self::Position(position) => position.weight(),
         }
+    }
+
+    fn is_pending(&self) -> bool {
+        self.record().is_some_and(|entry| entry.payload.is_none())
     }
 }
 
@@ -60,10 +67,7 @@ fn wrap<T, R>((change, reply): (Change<T>, R), value: fn(T) -> Value) -> (Change
 impl MemoryStore {
     /// An empty store with room for 1 GiB, which is over two million small records.
     pub fn new() -> Self {
-        Self {
-            table: Arc::new(Table::new()),
-            limits: Limits { entries: usize::MAX, bytes: 1 << 30 },
-        }
+        Self { table: Arc::new(Table::new()), limits: Size { entries: usize::MAX, bytes: 1 << 30 } }
     }
 
     /// Refuses new keys while it holds this many records.
@@ -108,7 +112,7 @@ impl fmt::Debug for MemoryStore {
 impl Store for MemoryStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
         let limits = matches!(step.action, Action::Claim { .. }).then_some(self.limits);
-        self.table.update(id.as_str(), limits, |value, now| {
+        self.table.update(id.as_str(), id.name_and_scope(), limits, |value, now| {
             wrap(Entry::advance(value.and_then(Value::record), step, now), Value::Record)
         })
     }
@@ -120,10 +124,8 @@ impl Store for MemoryStore {
         limit: usize,
     ) -> Result<Page<(RecordId, Record)>, StoreError> {
         let mut first = BTreeMap::new();
-        self.table.for_each(|id, value, now| {
-            let Some(entry) = value.record().filter(|entry| entry.payload.is_none()) else {
-                return;
-            };
+        self.table.for_each_pending(|id, value, now| {
+            let Some(entry) = value.record() else { return };
             let record = entry.at(now);
             if record.state != State::Running && id.starts_with(prefix) && Some(id) > cursor {
                 first.insert(RecordId::from(id), record);
@@ -144,13 +146,13 @@ fn position_key(key: &str) -> String {
 #[async_trait]
 impl MachineStore for MemoryStore {
     async fn shift(&self, key: &str, shift: &Shift<'_>) -> Result<Move, StoreError> {
-        self.table.update(&position_key(key), Some(self.limits), |value, now| {
+        self.table.update(&position_key(key), None, Some(self.limits), |value, now| {
             wrap(Position::advance(value.and_then(Value::position), shift, now), Value::Position)
         })
     }
 
     async fn state(&self, key: &str) -> Result<Option<String>, StoreError> {
-        self.table.update(&position_key(key), None, |value, _| {
+        self.table.update(&position_key(key), None, None, |value, _| {
             (Change::Keep, value.and_then(Value::position).map(|position| position.state.clone()))
         })
     }

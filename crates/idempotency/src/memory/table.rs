@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::room::{Room, Scope, Size};
 use crate::store::{Change, StoreError};
 
 /// Enough that growing one shard of a million records stalls its callers for about a millisecond.
@@ -19,23 +19,19 @@ const FREED_PER_UPDATE: usize = 16;
 /// An entry's share of the two indexes with their spare room, and of the allocator's headers.
 const OVERHEAD: usize = 160;
 
-pub(super) trait Weigh {
+pub(super) trait Stored {
     /// The bytes that the value keeps on the heap.
     fn weight(&self) -> usize;
-}
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
-    pub(super) entries: usize,
-    pub(super) bytes: usize,
+    /// Whether [`Table::for_each_pending`] shows it.
+    fn is_pending(&self) -> bool;
 }
 
 pub(super) struct Table<V> {
     shards: Box<[Mutex<Shard<V>>]>,
     hasher: RandomState,
     epoch: Instant,
-    entries: AtomicUsize,
-    bytes: AtomicUsize,
+    room: Room,
 }
 
 /// When an entry expires in nanoseconds, and a number that makes the pair unique.
@@ -44,13 +40,15 @@ type Expiry = (u64, u64);
 struct Slot<V> {
     key: Box<str>,
     value: V,
+    scope: Scope,
     expiry: Expiry,
 }
 
-/// Both indexes keep the key's hash, so that a key is hashed once and growing reads no keys.
+/// The indexes keep the key's hash, so that a key is hashed once and growing reads no keys.
 struct Shard<V> {
     slots: HashTable<(u64, Box<Slot<V>>)>,
-    by_expiry: BTreeMap<Expiry, u64>,
+    /// The settled entries, and then the pending ones, so that those can be listed alone.
+    by_expiry: [BTreeMap<Expiry, u64>; 2],
     writes: u64,
 }
 
@@ -58,31 +56,28 @@ fn nanos(time: Duration) -> u64 {
     u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
 }
 
-impl<V: Weigh> Table<V> {
+impl<V: Stored> Table<V> {
     pub(super) fn new() -> Self {
-        let shard = |_| Shard { slots: HashTable::new(), by_expiry: BTreeMap::new(), writes: 0 };
+        let shard = |_| Shard { slots: HashTable::new(), by_expiry: Default::default(), writes: 0 };
         Self {
             shards: (0..SHARDS).map(shard).map(Mutex::new).collect(),
             hasher: RandomState::new(),
             epoch: Instant::now(),
-            entries: AtomicUsize::new(0),
-            bytes: AtomicUsize::new(0),
+            room: Room::default(),
         }
     }
 
     /// Changes one entry atomically. `decide` gets the live entry and the time. A new entry is
-    /// refused if the table is at its `limits`.
+    /// refused if the table is at its `limits`, or the entry's `scope` has had its share.
     pub(super) fn update<R>(
         &self,
         key: &str,
-        limits: Option<Limits>,
+        scope: Option<&str>,
+        limits: Option<Size>,
         decide: impl FnOnce(Option<&V>, Duration) -> (Change<V>, R),
     ) -> Result<R, StoreError> {
-        let full = || {
-            limits.is_some_and(|most| {
-                self.entries.load(Relaxed) >= most.entries || self.bytes.load(Relaxed) >= most.bytes
-            })
-        };
+        let scope = scope.map(|scope| self.hasher.hash_one(scope));
+        let full = || limits.is_some_and(|most| self.room.is_full_for(scope, most));
         if full() {
             self.free_everywhere(FREED_PER_UPDATE);
         }
@@ -107,15 +102,15 @@ impl<V: Weigh> Table<V> {
             (Change::Put { entry: value, expires }, slot) => {
                 shard.writes += 1;
                 let expiry = (nanos(expires), shard.writes);
-                shard.by_expiry.insert(expiry, hash);
+                shard.by_expiry[usize::from(value.is_pending())].insert(expiry, hash);
                 if let Some(slot) = slot {
-                    shard.by_expiry.remove(&std::mem::replace(&mut slot.expiry, expiry));
-                    self.bytes.fetch_add(value.weight().wrapping_sub(slot.value.weight()), Relaxed);
-                    slot.value = value;
+                    let before = Self::cost(slot);
+                    shard.by_expiry[usize::from(slot.value.is_pending())].remove(&slot.expiry);
+                    (slot.value, slot.expiry) = (value, expiry);
+                    self.room.change(slot.scope, Some(before), Some(Self::cost(slot)));
                 } else {
-                    let slot = Box::new(Slot { key: key.into(), value, expiry });
-                    self.entries.fetch_add(1, Relaxed);
-                    self.bytes.fetch_add(Self::cost(&slot), Relaxed);
+                    let slot = Box::new(Slot { key: key.into(), value, scope, expiry });
+                    self.room.change(scope, None, Some(Self::cost(&slot)));
                     shard.slots.insert_unique(hash, (hash, slot), |(hash, _)| *hash);
                 }
             }
@@ -123,19 +118,22 @@ impl<V: Weigh> Table<V> {
         Ok(reply)
     }
 
-    /// Shows each live entry with the time, a shard at a time.
-    pub(super) fn for_each(&self, mut visit: impl FnMut(&str, &V, Duration)) {
+    /// Shows each live pending entry with the time, a shard at a time.
+    pub(super) fn for_each_pending(&self, mut visit: impl FnMut(&str, &V, Duration)) {
         for shard in &self.shards {
-            let mut shard = shard.lock();
+            let Shard { slots, by_expiry: [_, pending], .. } = &*shard.lock();
             let now = self.epoch.elapsed();
-            self.free(&mut shard, now, usize::MAX);
-            shard.slots.iter().for_each(|(_, slot)| visit(&slot.key, &slot.value, now));
+            for (expiry, hash) in pending.range((nanos(now).saturating_add(1), 0)..) {
+                if let Some((_, slot)) = slots.find(*hash, |(_, slot)| slot.expiry == *expiry) {
+                    visit(&slot.key, &slot.value, now);
+                }
+            }
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.free_everywhere(usize::MAX);
-        self.entries.load(Relaxed)
+        self.room.entries()
     }
 
     fn cost(slot: &Slot<V>) -> usize {
@@ -149,7 +147,7 @@ impl<V: Weigh> Table<V> {
 
     fn free(&self, shard: &mut Shard<V>, now: Duration, most: usize) {
         for _ in 0..most {
-            match shard.by_expiry.first_key_value() {
+            match shard.by_expiry.iter().filter_map(BTreeMap::first_key_value).min() {
                 Some((&expiry, &hash)) if expiry.0 <= nanos(now) => {
                     self.remove(shard, hash, expiry)
                 }
@@ -159,11 +157,10 @@ impl<V: Weigh> Table<V> {
     }
 
     fn remove(&self, shard: &mut Shard<V>, hash: u64, expiry: Expiry) {
-        shard.by_expiry.remove(&expiry);
         if let Ok(found) = shard.slots.find_entry(hash, |(_, slot)| slot.expiry == expiry) {
             let ((_, slot), _) = found.remove();
-            self.entries.fetch_sub(1, Relaxed);
-            self.bytes.fetch_sub(Self::cost(&slot), Relaxed);
+            shard.by_expiry[usize::from(slot.value.is_pending())].remove(&expiry);
+            self.room.change(slot.scope, Some(Self::cost(&slot)), None);
         }
         if shard.slots.capacity() > 8 * shard.slots.len().max(64) {
             shard.slots.shrink_to(2 * shard.slots.len(), |(hash, _)| *hash);

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::postgres::PgRow;
-use sqlx::{PgConnection, PgPool, Row};
+use sqlx::{PgConnection, PgPool, Postgres, Row};
+use staunch_core::Deadline;
+use staunch_store::postgres::{Schema, has_code};
+use staunch_store::{Connections, HeldConnection};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Fingerprint;
@@ -26,8 +29,11 @@ const TRIES: usize = 16;
 const LOCK_TIMEOUT: &str = "20ms";
 const SERIALIZATION_FAILURE: &str = "40001";
 const LOCK_NOT_AVAILABLE: &str = "55P03";
-/// The key of the advisory lock that lets one process at a time migrate.
-const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"staunch1");
+const SCHEMA: Schema = Schema {
+    table: "staunch_idempotency",
+    lock: *b"staunch1",
+    versions: &[PostgresStore::MIGRATION],
+};
 
 /// Keeps records in the table `staunch_idempotency`. Clones share the pool.
 ///
@@ -35,7 +41,7 @@ const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"staunch1");
 /// transaction as its effect, see [`Idempotency::claim_in`](crate::Idempotency::claim_in).
 #[derive(Clone, Debug)]
 pub struct PostgresStore {
-    pool: PgPool,
+    connections: Connections<Postgres>,
     _purger: Arc<AbortOnDropHandle<()>>,
 }
 
@@ -48,35 +54,43 @@ impl PostgresStore {
         Self::new(PgPool::connect(url.as_ref()).await?).await
     }
 
-    /// Runs [`MIGRATION`](Self::MIGRATION) if the table is missing. If it is there, the role needs
+    /// Creates the table if it is missing, or upgrades it. If it is up to date, the role needs
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> Result<Self, StoreError> {
-        let missing = sqlx::query_scalar("SELECT to_regclass('staunch_idempotency') IS NULL");
-        if missing.fetch_one(&pool).await? {
-            let mut tx = pool.begin().await?;
-            // Two `CREATE TABLE IF NOT EXISTS` at once can still collide.
-            sqlx::query("SELECT pg_advisory_xact_lock($1)")
-                .bind(MIGRATION_LOCK)
-                .execute(&mut *tx)
-                .await?;
-            sqlx::Executor::execute(&mut *tx, Self::MIGRATION).await?;
-            tx.commit().await?;
-        }
-        let purger = tokio::spawn(purge_forever(pool.clone()));
-        Ok(Self { pool, _purger: Arc::new(AbortOnDropHandle::new(purger)) })
+        SCHEMA.migrate(&pool).await?;
+        let connections = Connections::new(pool);
+        let purger = tokio::spawn(purge_forever(connections.clone()));
+        Ok(Self { connections, _purger: Arc::new(AbortOnDropHandle::new(purger)) })
     }
 
     /// Deletes every expired row now, in short batches, and says how many there were.
     pub async fn purge_expired(&self) -> Result<u64, StoreError> {
-        purge(&self.pool).await
+        purge(&self.connections).await
+    }
+
+    /// A claim waits for a connection for only half its time. So under overload the queue stays
+    /// short enough for every step that leaves it to finish, and for results to get through.
+    async fn connection_for(&self, step: &Step) -> Result<HeldConnection<Postgres>, StoreError> {
+        let half_time = async {
+            // A step's first poll is outside its deadline.
+            tokio::task::yield_now().await;
+            let left = Deadline::current().remaining();
+            tokio::time::sleep(left.map_or(Duration::MAX, |left| left / 2)).await;
+        };
+        let acquired = tokio::select! {
+            biased;
+            acquired = self.connections.acquire() => acquired,
+            () = half_time, if matches!(step.action, Action::Claim { .. }) => Err(sqlx::Error::PoolTimedOut),
+        };
+        acquired.map_err(StoreError::not_sent)
     }
 }
 
-async fn purge(pool: &PgPool) -> Result<u64, StoreError> {
+async fn purge(connections: &Connections<Postgres>) -> Result<u64, StoreError> {
     let mut total = 0;
     loop {
         let batch = sqlx::query(include_str!("purge.sql")).bind(i64::from(PURGE_BATCH));
-        let deleted = batch.execute(pool).await?.rows_affected();
+        let deleted = connections.run(async |it| batch.execute(it).await).await?.rows_affected();
         total += deleted;
         if deleted < PURGE_BATCH.into() {
             return Ok(total);
@@ -84,9 +98,9 @@ async fn purge(pool: &PgPool) -> Result<u64, StoreError> {
     }
 }
 
-async fn purge_forever(pool: PgPool) {
-    while !pool.is_closed() {
-        if let Err(error) = purge(&pool).await {
+async fn purge_forever(connections: Connections<Postgres>) {
+    while !connections.pool().is_closed() {
+        if let Err(error) = purge(&connections).await {
             tracing::warn!(%error, "could not purge expired idempotency records");
         }
         tokio::time::sleep(PURGE_EVERY).await;
@@ -189,31 +203,32 @@ async fn apply(
     Err(StoreError::backend("the record changed under each of many tries to write it"))
 }
 
-fn has_code(error: &StoreError, sqlstate: &str) -> bool {
-    let StoreError::Backend(error) = error else { return false };
-    let database = error.downcast_ref().and_then(sqlx::Error::as_database_error);
-    database.and_then(|error| error.code()).is_some_and(|code| code == sqlstate)
+fn from_sqlx(error: &StoreError) -> Option<&sqlx::Error> {
+    let StoreError::Backend(error) = error else { return None };
+    error.downcast_ref()
 }
 
 #[async_trait]
 impl Store for PostgresStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
-        let mut connection =
-            self.pool.acquire().await.map_err(|error| StoreError::NotSent(Arc::new(error)))?;
+        let mut connection = self.connection_for(step).await?;
         let lock_timeout = matches!(step.action, Action::Claim { .. }).then_some(LOCK_TIMEOUT);
         let mut tries = 1..TRIES;
         loop {
-            match apply(&mut connection, id, step, lock_timeout).await {
-                // A lost race, where the default isolation is stricter than READ COMMITTED.
-                Err(error) if has_code(&error, SERIALIZATION_FAILURE) && tries.next().is_some() => {
-                }
-                // The row cannot be read until its transaction commits, but someone is at work.
-                Err(error) if lock_timeout.is_some() && has_code(&error, LOCK_NOT_AVAILABLE) => {
-                    let (owner, fingerprint) = (Token([0; 16]), step.fingerprint);
-                    let unseen = Record { owner, fingerprint, state: State::Running };
-                    return Ok(Reply::Refused(Some(unseen)));
-                }
-                reply => return reply,
+            let reply = apply(&mut connection, id, step, lock_timeout).await;
+            let Some(error) = reply.as_ref().err().and_then(from_sqlx) else { return reply };
+            if connection.leave_if_read_only(error) {
+                return Err(StoreError::not_sent(error.to_string()));
+            }
+            // The row cannot be read until its transaction commits, but someone is at work.
+            if lock_timeout.is_some() && has_code(error, LOCK_NOT_AVAILABLE) {
+                let (owner, fingerprint) = (Token([0; 16]), step.fingerprint);
+                let unseen = Record { owner, fingerprint, state: State::Running };
+                return Ok(Reply::Refused(Some(unseen)));
+            }
+            // A lost race, where the default isolation is stricter than READ COMMITTED.
+            if !has_code(error, SERIALIZATION_FAILURE) || tries.next().is_none() {
+                return reply;
             }
         }
     }
@@ -230,8 +245,8 @@ impl Store for PostgresStore {
     ) -> Result<Page<(RecordId, Record)>, StoreError> {
         let query =
             sqlx::query(include_str!("in_doubt.sql")).bind(prefix).bind(cursor.unwrap_or(""));
-        let rows =
-            query.bind(i64::try_from(limit).unwrap_or(i64::MAX)).fetch_all(&self.pool).await?;
+        let query = query.bind(i64::try_from(limit).unwrap_or(i64::MAX));
+        let rows = self.connections.run(async |it| query.fetch_all(it).await).await?;
         let item = |row: &PgRow| {
             Ok((row.try_get::<&str, _>("id")?.into(), record(row)?.ok_or(StoreError::Unreadable)?))
         };

@@ -1,6 +1,7 @@
 //! The store on Redis or Valkey.
 
-use std::sync::Arc;
+mod eviction;
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,6 +10,7 @@ use smallvec::SmallVec;
 use staunch_redis::driver::{Cmd, RedisWrite, ToRedisArgs, Value};
 use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
 
+use self::eviction::EvictionWatch;
 use crate::Fingerprint;
 use crate::machine::{MachineStore, Move, REMEMBERED_MOVES, Shift};
 use crate::store::{
@@ -40,6 +42,8 @@ const SCANS_PER_PAGE: usize = 20;
 pub struct RedisStore {
     redis: Redis,
     replicas: usize,
+    /// `None` if the user accepts a server that forgets.
+    eviction: Option<EvictionWatch>,
 }
 
 /// Why a [`RedisStore`] cannot be made.
@@ -59,7 +63,8 @@ pub enum RedisConnectError {
 
 impl RedisStore {
     /// Connects to one server, a Cluster or Sentinels, by a URL that [`Redis::connect`] takes. It
-    /// refuses a server that evicts keys, or has neither an append-only file nor a replica.
+    /// refuses a server that evicts keys, or has no append-only file. If the server begins to
+    /// evict later, new keys are refused until it stops.
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, RedisConnectError> {
         Self::new(Redis::connect(url).await?).await
     }
@@ -67,15 +72,38 @@ impl RedisStore {
     /// Like [`connect`](Self::connect), on a handle that you share or that wraps your own
     /// connection.
     pub async fn new(redis: Redis) -> Result<Self, RedisConnectError> {
-        match redis.why_forgetful().await? {
+        Self::checked(redis, |_| false).await
+    }
+
+    /// Like [`new`](Self::new), but takes a primary with a replica and no append-only file. Use it
+    /// only where a primary that dies is always replaced by its replica, and never restarted empty.
+    pub async fn with_managed_failover(redis: Redis) -> Result<Self, RedisConnectError> {
+        Self::checked(redis, |why| matches!(why, Forgetful::OnlyReplicated { .. })).await
+    }
+
+    async fn checked(
+        redis: Redis,
+        accepts: fn(&Forgetful) -> bool,
+    ) -> Result<Self, RedisConnectError> {
+        let reason = match redis.why_forgetful().await {
+            Err(error) if error.kind() == ErrorKind::Forbidden => {
+                tracing::warn!(
+                    "this Redis user may not run INFO, so staunch cannot check that the server has \
+                     an append-only file and does not evict keys"
+                );
+                return Ok(Self::allow_forgetful(redis));
+            }
+            reason => reason?,
+        };
+        match reason.filter(|why| !accepts(why)) {
             Some(reason) => Err(RedisConnectError::Forgetful(reason)),
-            None => Ok(Self::allow_forgetful(redis)),
+            None => Ok(Self { eviction: Some(EvictionWatch::new(&redis)), redis, replicas: 0 }),
         }
     }
 
     /// Takes any server. Work runs again if the server loses its record.
     pub fn allow_forgetful(redis: Redis) -> Self {
-        Self { redis, replicas: 0 }
+        Self { redis, replicas: 0, eviction: None }
     }
 
     /// Counts a claim, a result or a move as written only once this many replicas have it, so
@@ -103,7 +131,7 @@ impl From<staunch_redis::Error> for StoreError {
             ErrorKind::OutOfMemory => Self::Full,
             ErrorKind::Timeout => Self::TimedOut,
             _ if error.may_have_applied() => Self::backend(error),
-            _ => Self::NotSent(Arc::new(error)),
+            _ => Self::not_sent(error),
         }
     }
 }
@@ -179,6 +207,15 @@ fn reply(value: Value) -> Option<Reply> {
 #[async_trait]
 impl Store for RedisStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
+        if let (Action::Claim { .. }, Some(eviction)) = (&step.action, &self.eviction)
+            && let Some(reason) = eviction.why_unsafe(&self.redis)
+        {
+            // Replays go on, but no work starts whose record the server might drop.
+            return match self.apply(id, &Step { action: Action::Read, ..step.clone() }).await {
+                Ok(Reply::Refused(Some(record))) => Ok(Reply::Refused(Some(record))),
+                _ => Err(StoreError::not_sent(reason)),
+            };
+        }
         let take_over;
         let (script, action, lease, replicas): (_, &[u8], _, _) = match step.action {
             Action::Claim { lease } => (&CLAIM, b"c", lease, self.replicas),

@@ -183,3 +183,11 @@ fn any_json_comes_back_and_damaged_bytes_never_panic() {
     let bottomless = [&[1][..], &[11; 100_000]].concat();
     assert!(Codec::<Value>::decode(&Serde, bottomless.into()).is_err());
 }
+
+#[test]
+fn an_optional_value_may_become_required_unless_it_was_absent() {
+    assert_eq!(replay(&(Some("note".to_owned()), Some(Some(-7)))), Ok(("note".to_owned(), -7)));
+    assert_eq!(replay(&Some(vec![Some(1.5)])), Ok(vec![1.5]));
+    assert_eq!(replay(&Some(Plain::Tuple(1, 'x'))), Ok(Plain::Tuple(1, 'x')));
+    assert!(replay::<Option<String>, String>(&None).is_err());
+}

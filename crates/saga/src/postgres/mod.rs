@@ -1,17 +1,21 @@
 //! The store on Postgres.
 
-use sqlx::{PgPool, query, query_as};
+use sqlx::{PgPool, Postgres, postgres::PgArguments, query, query::Query, query_as};
 use staunch_core::BoxError;
+use staunch_store::{
+    Connections,
+    postgres::{Schema, has_code},
+};
 
 use crate::store::{Claim, Entry, Lease, Owner, Record, Status, Store, async_trait};
 
-/// The key of the advisory lock that lets one process at a time migrate.
-const MIGRATION_LOCK: i64 = i64::from_be_bytes(*b"staunch2");
+const SCHEMA: Schema =
+    Schema { table: "staunch_sagas", lock: *b"staunch2", versions: &[PostgresStore::MIGRATION] };
 
 /// Logs sagas in the table `staunch_sagas`. Clones share the pool.
 #[derive(Clone, Debug)]
 pub struct PostgresStore {
-    pool: PgPool,
+    connections: Connections<Postgres>,
 }
 
 impl PostgresStore {
@@ -23,20 +27,16 @@ impl PostgresStore {
         Self::new(PgPool::connect(url.as_ref()).await?).await
     }
 
-    /// Runs [`MIGRATION`](Self::MIGRATION) if the table is missing. If it is there, the role needs
+    /// Creates the table if it is missing, or upgrades it. If it is up to date, the role needs
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> sqlx::Result<Self> {
-        let missing = sqlx::query_scalar("SELECT to_regclass('staunch_sagas') IS NULL");
-        if missing.fetch_one(&pool).await? {
-            let mut tx = pool.begin().await?;
-            query("SELECT pg_advisory_xact_lock($1)")
-                .bind(MIGRATION_LOCK)
-                .execute(&mut *tx)
-                .await?;
-            sqlx::Executor::execute(&mut *tx, Self::MIGRATION).await?;
-            tx.commit().await?;
-        }
-        Ok(Self { pool })
+        SCHEMA.migrate(&pool).await?;
+        Ok(Self { connections: Connections::new(pool) })
+    }
+
+    /// Runs a statement, and says how many rows it changed.
+    async fn change(&self, query: Query<'_, Postgres, PgArguments>) -> sqlx::Result<u64> {
+        Ok(self.connections.run(async |it| query.execute(it).await).await?.rows_affected())
     }
 }
 
@@ -59,8 +59,8 @@ impl Store for PostgresStore {
     async fn create(&self, saga: &str, record: &Record, lease: Lease) -> Result<bool, BoxError> {
         let create = query(include_str!("create.sql")).bind(saga).bind(&record.id);
         let create = create.bind(lease.owner.0).bind(lease.length.as_secs_f64());
-        match create.bind(&record.input).bind(&record.progress).execute(&self.pool).await {
-            Ok(created) => Ok(created.rows_affected() > 0),
+        match self.change(create.bind(&record.input).bind(&record.progress)).await {
+            Ok(created) => Ok(created > 0),
             Err(error) if lost_race(&error) && self.read(saga, &record.id).await?.is_some() => {
                 Ok(false)
             }
@@ -70,7 +70,11 @@ impl Store for PostgresStore {
 
     async fn read(&self, saga: &str, id: &str) -> Result<Option<Record>, BoxError> {
         let read = query_as(include_str!("read.sql")).bind(saga).bind(id);
-        read.fetch_optional(&self.pool).await?.map(record).transpose()
+        self.connections
+            .run(async |it| read.fetch_optional(it).await)
+            .await?
+            .map(record)
+            .transpose()
     }
 
     async fn write(
@@ -83,12 +87,12 @@ impl Store for PostgresStore {
         let write = query(include_str!("write.sql")).bind(saga).bind(id).bind(owner.0);
         let write = write.bind(i64::from(entry.number)).bind(entry.status.name());
         let write = write.bind(entry.progress).bind(entry.reason).bind(entry.window.as_secs_f64());
-        Ok(write.execute(&self.pool).await?.rows_affected() > 0)
+        Ok(self.change(write).await? > 0)
     }
 
     async fn renew(&self, saga: &str, id: &str, lease: Lease) -> Result<bool, BoxError> {
         let renew = query(include_str!("renew.sql")).bind(saga).bind(id).bind(lease.owner.0);
-        Ok(renew.bind(lease.length.as_secs_f64()).execute(&self.pool).await?.rows_affected() > 0)
+        Ok(self.change(renew.bind(lease.length.as_secs_f64())).await? > 0)
     }
 
     async fn claim(
@@ -107,7 +111,7 @@ impl Store for PostgresStore {
             Claim::Abandoned(id) => one(id, Status::Active),
             Claim::Parked(id) => one(id, Status::Parked),
         };
-        match claim.fetch_optional(&self.pool).await {
+        match self.connections.run(async |it| claim.fetch_optional(it).await).await {
             Err(error) if lost_race(&error) => Ok(None),
             row => row?.map(record).transpose(),
         }
@@ -120,16 +124,17 @@ impl Store for PostgresStore {
         limit: u32,
     ) -> Result<Vec<(String, Option<String>)>, BoxError> {
         let page = query_as(include_str!("parked.sql")).bind(saga).bind(after);
-        Ok(page.bind(i64::from(limit)).fetch_all(&self.pool).await?)
+        let page = page.bind(i64::from(limit));
+        Ok(self.connections.run(async |it| page.fetch_all(it).await).await?)
     }
 
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError> {
         let purge = query(include_str!("purge.sql")).bind(saga).bind(i64::from(limit));
-        Ok(purge.execute(&self.pool).await?.rows_affected())
+        Ok(self.change(purge).await?)
     }
 }
 
 /// Where the default isolation is stricter than READ COMMITTED, the loser of a race gets an error.
 fn lost_race(error: &sqlx::Error) -> bool {
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "40001")
+    has_code(error, "40001")
 }

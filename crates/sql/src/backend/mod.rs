@@ -8,7 +8,8 @@ mod sqlite;
 use std::time::Duration;
 
 use futures_util::{FutureExt, future::BoxFuture};
-use sqlx::{Executor, Pool};
+use sqlx::Executor;
+use staunch_store::Connections;
 
 use crate::Isolation;
 
@@ -34,6 +35,8 @@ pub struct Receipt {
 }
 
 pub trait Dialect: sqlx::Database {
+    /// Whether the database runs in this process.
+    const IS_EMBEDDED: bool = false;
     /// Whether the server can stop a statement that runs too long.
     const LIMITS_STATEMENTS: bool = false;
     /// Undoes what a read-only BEGIN leaves on the connection.
@@ -63,7 +66,7 @@ pub trait Dialect: sqlx::Database {
 
     /// Whether the transaction committed. An error is worth asking again; `None` is final.
     fn committed<'a>(
-        _: &'a Pool<Self>,
+        _: &'a Connections<Self>,
         _: &'a Receipt,
     ) -> BoxFuture<'a, sqlx::Result<Option<bool>>> {
         async { Ok(None) }.boxed()

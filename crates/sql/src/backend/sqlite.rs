@@ -4,6 +4,7 @@ use sqlx::{Executor, Sqlite, SqliteConnection, sqlite::SqliteQueryResult};
 use super::{Dialect, Mode};
 
 impl Dialect for Sqlite {
+    const IS_EMBEDDED: bool = true;
     const AFTER_READ_ONLY: Option<&str> = Some("PRAGMA query_only = OFF");
 
     fn executor(connection: &mut SqliteConnection) -> impl Executor<'_, Database = Self> {

@@ -109,7 +109,9 @@ async fn connect(url: &str, owner_check: bool) -> Idempotency {
             Arc::new(PostgresStore::connect(url).await.ok()?) as Arc<dyn Store>
         } else {
             let replicas = usize::from(url.contains("sentinel"));
-            Arc::new(RedisStore::connect(url).await.ok()?.wait_for_replicas(replicas))
+            let redis = staunch_redis::Redis::connect(url).await.ok()?;
+            let store = RedisStore::with_managed_failover(redis).await.ok()?;
+            Arc::new(store.wait_for_replicas(replicas))
         })
     });
     let store = if owner_check { store.await } else { Arc::new(NoOwnerCheck(store.await)) };

@@ -74,3 +74,24 @@ async fn a_senseless_setting_is_named_and_nothing_runs() {
         assert!(matches!(error, Error::Setting(_)) && error.to_string().contains(name));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_scope_cannot_fill_the_store_for_the_others() {
+    for store in [MemoryStore::new().max_records(1000), MemoryStore::new().max_bytes(330_000)] {
+        let (calls, runs) = (Idempotency::new("charge", store).window(secs(60)), Runs::default());
+        let taken = async |scope: &str, count: u32| {
+            let before = runs.count();
+            for n in 0..count {
+                let outcome = calls.run(&key_of(n).scope(scope), || runs.run()).await;
+                assert!(matches!(outcome, Ok(_) | Err(Error::Store(StoreError::Full))));
+            }
+            runs.count() - before
+        };
+        let share = taken("greedy", 5000).await;
+        assert!((700..1000).contains(&share), "{share}");
+        assert_eq!(taken("modest", 50).await, 50);
+        assert_eq!(taken("greedy", 5000).await, 0, "nothing runs twice");
+        sleep(secs(60)).await;
+        assert!(taken("greedy", 5000).await >= share - 60);
+    }
+}

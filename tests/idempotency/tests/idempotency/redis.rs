@@ -62,7 +62,7 @@ async fn every_case_holds_on_a_cluster() {
 
 #[tokio::test]
 async fn every_case_holds_behind_sentinel_with_replica_acknowledgement() {
-    let sentinel = Sentinel::start(RedisConfig::new()).await;
+    let sentinel = Sentinel::start(logged()).await;
     check(RedisStore::connect(sentinel.url()).await.unwrap().wait_for_replicas(1)).await;
 }
 

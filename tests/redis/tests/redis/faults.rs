@@ -94,7 +94,7 @@ async fn a_server_that_would_forget_says_why() {
     let redis = patient().connect(server.url()).await.unwrap();
     assert!(matches!(redis.why_forgetful().await, Ok(Some(Forgetful::Unpersisted { .. }))));
     let _replica = server.start_replica().await;
-    assert_eq!(redis.why_forgetful().await.unwrap(), None);
+    assert!(matches!(redis.why_forgetful().await, Ok(Some(Forgetful::OnlyReplicated { .. }))));
     server
         .execute(&["CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "volatile-lru"])
         .await;

@@ -2,9 +2,8 @@
 
 use std::{fmt, time::Duration};
 
+use staunch_core::{Deadline, internal::later};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-
-use crate::{Deadline, internal::later};
 
 /// The random token that tells a lease's owner from every other. It prints as 32 hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

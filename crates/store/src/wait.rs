@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use staunch_core::{Deadline, Stop, deadline::within_current};
 use tokio::time::{Instant, sleep, timeout};
-
-use crate::{Deadline, Stop, deadline::within_current};
 
 /// Pauses between looks at something that another process will change. They grow by half each
 /// time, with jitter, so a short wait ends promptly and a long one adds little load.

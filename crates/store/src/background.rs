@@ -1,0 +1,36 @@
+//! Work that outlives its caller, and the one call that waits for all of it.
+
+use std::sync::LazyLock;
+
+use tokio::{runtime::Handle, task::JoinHandle};
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
+
+static TASKS: LazyLock<TaskTracker> = LazyLock::new(|| {
+    let tasks = TaskTracker::new();
+    // A closed tracker still takes tasks, and its `wait` ends whenever it has none.
+    tasks.close();
+    tasks
+});
+
+/// Runs `work` on the current runtime and in the current tracing span. [`shutdown`] waits for it.
+pub fn spawn<F: Future<Output: Send> + Send + 'static>(work: F) -> JoinHandle<F::Output> {
+    spawn_on(&Handle::current(), work)
+}
+
+/// As [`spawn`], for a `Drop` that may run outside a runtime.
+pub fn spawn_on<F>(runtime: &Handle, work: F) -> JoinHandle<F::Output>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    TASKS.spawn_on(work.in_current_span(), runtime)
+}
+
+/// Waits for all that staunch is doing in the background in this process: detached work, results
+/// still to be recorded, releases, invalidations, commits and their hooks, and sagas.
+///
+/// Call it once your server has stopped taking requests, before `main` returns. With a store down
+/// it can take many minutes, so put a timeout around it.
+pub async fn shutdown() {
+    TASKS.wait().await;
+}
