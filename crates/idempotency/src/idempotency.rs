@@ -180,9 +180,9 @@ impl Idempotency {
 
     /// One step, under the store's time limit and not the caller's.
     pub(crate) async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
-        let mut reply = Deadline::never().detach(Store::apply(&*self.0.store, id, step));
+        let mut reply = Store::apply(&*self.0.store, id, step);
         // A store that answers at once costs no clock and no timer.
-        let reply = match poll_immediate(&mut reply).await {
+        let reply = match poll_immediate(Deadline::never().detach(&mut reply)).await {
             Some(reply) => reply,
             None => {
                 let limit = Deadline::after(self.0.settings.store_timeout);

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use sqlx::{PgPool, postgres::PgPoolOptions};
 use staunch::{
     Policy,
-    idempotency::{self, Idempotency},
+    idempotency::{self, Error, Idempotency, StoreError},
     saga::{
         self,
         store::{Lease, Owner, Store},
@@ -130,6 +130,16 @@ async fn every_part_leaves_a_server_that_has_become_read_only() {
 
     sqlx::query("ALTER DATABASE postgres RESET ALL").execute(&mut *admin).await.unwrap();
     join_all(parts.iter().map(Part::recovers)).await;
+}
+
+#[tokio::test]
+async fn a_claim_that_gets_no_connection_is_known_not_to_have_been_sent() {
+    let (server, _, proxy) = start().await;
+    let store = idempotency::PostgresStore::connect(server.url_via(proxy.port())).await.unwrap();
+    let calls = Idempotency::new("charge", store).store_timeout(ms(1000));
+    proxy.stall();
+    let refusal = charge(&calls, 1).await.unwrap_err();
+    assert!(matches!(refusal, Error::Store(StoreError::NotSent(_))), "{refusal:?}");
 }
 
 #[tokio::test]
