@@ -186,11 +186,6 @@ pub(crate) fn failure_before_commit(error: &sqlx::Error) -> Failure {
     failure(error).in_doubt(false)
 }
 
-/// Whether a write was refused because the transaction, or the whole server, is read-only.
-pub(crate) fn is_read_only(error: &sqlx::Error) -> bool {
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "25006")
-}
-
 pub(crate) fn stopped(stop: Stop) -> sqlx::Error {
     Fault::Stopped(stop).into()
 }

@@ -5,11 +5,12 @@ use std::fmt;
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Execute, Executor, Pool};
 use staunch_core::{Class, Deadline, Failure, Stop, deadline::within_current};
+use staunch_store::sqlstate::is_read_only;
 
 use crate::{
     Backend, Database, Fault,
     connection::Borrowed,
-    error::{failure_before_commit, is_read_only, stopped},
+    error::{failure_before_commit, stopped},
 };
 
 /// A transaction that borrows a connection at its first statement. `&mut tx` is a sqlx executor.

@@ -9,6 +9,8 @@ mod connections;
 pub mod lease;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+#[cfg(feature = "sql")]
+pub mod sqlstate;
 pub mod wait;
 
 pub use backlog::Backlog;

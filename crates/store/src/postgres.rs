@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, Executor, PgConnection, PgPool, Postgres};
 
-use crate::{Connections, HeldConnection};
+use crate::{Connections, HeldConnection, sqlstate};
 
 /// A table's comment is this and its version. One with no such comment is at version 1.
 const VERSION_PREFIX: &str = "staunch schema ";
@@ -55,16 +55,11 @@ impl Schema {
     }
 }
 
-/// Whether the server answered with this SQLSTATE.
-pub fn has_code(error: &sqlx::Error, sqlstate: &str) -> bool {
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == sqlstate)
-}
-
 impl HeldConnection<Postgres> {
     /// If `error` refuses a write as a standby does, [leaves the server](Self::leave_server) and
     /// returns true. The statement then did nothing.
     pub fn leave_if_read_only(&mut self, error: &sqlx::Error) -> bool {
-        let is_read_only = has_code(error, "25006");
+        let is_read_only = sqlstate::is_read_only(error);
         if is_read_only {
             self.leave_server();
         }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use sqlx::postgres::PgRow;
 use sqlx::{PgConnection, PgPool, Postgres, Row};
 use staunch_core::Deadline;
-use staunch_store::postgres::{Schema, has_code};
 use staunch_store::{Connections, HeldConnection};
+use staunch_store::{postgres::Schema, sqlstate::has_code};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Fingerprint;

@@ -2,10 +2,7 @@
 
 use sqlx::{PgPool, Postgres, postgres::PgArguments, query, query::Query, query_as};
 use staunch_core::BoxError;
-use staunch_store::{
-    Connections,
-    postgres::{Schema, has_code},
-};
+use staunch_store::{Connections, postgres::Schema, sqlstate::has_code};
 
 use crate::store::{Claim, Entry, Lease, Owner, Record, Status, Store, async_trait};
 
