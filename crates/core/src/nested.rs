@@ -42,16 +42,20 @@ impl NestedCalls {
         output
     }
 
+    /// As [`watch`](Self::watch), and keeps what is reported from the work outside.
+    #[inline]
+    pub fn contain_poll<R>(&mut self, poll: impl FnOnce() -> R) -> R {
+        let before = ENDINGS.get();
+        let output = self.watch(poll);
+        ENDINGS.set(before);
+        output
+    }
+
     /// Runs `work`, and keeps what is reported in it from the work outside.
     pub async fn contain<F: Future>(work: F) -> (F::Output, Self) {
         let (mut work, mut nested) = (pin!(work), Self::default());
-        let output = poll_fn(|cx| {
-            let before = ENDINGS.get();
-            let polled = nested.watch(|| work.as_mut().poll(cx));
-            ENDINGS.set(before);
-            polled
-        });
-        (output.await, nested)
+        let output = poll_fn(|cx| nested.contain_poll(|| work.as_mut().poll(cx))).await;
+        (output, nested)
     }
 
     /// Adds this to the failure of the work as a whole.

@@ -1,9 +1,10 @@
 //! Another answer for a call that failed.
 
 use std::{
-    pin::Pin,
+    future::poll_fn,
+    pin::{Pin, pin},
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use staunch_core::{
@@ -27,7 +28,9 @@ impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     where
         F: Future<Output = Result<T, Error<E>>>,
     {
-        or_else(self.events, self, fallback).await
+        let (events, mut fallback) = (self.events, Some(fallback));
+        let mut call = pin!(OrElse::new(self));
+        poll_fn(|cx| call.as_mut().poll(events, &mut fallback, cx)).await
     }
 
     /// If the call fails, answers with `value`. Permanent errors and cancellations are returned.
@@ -36,28 +39,59 @@ impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     }
 }
 
-/// A fallback that answers has dealt with the failure, so the work outside hears nothing of it.
-async fn or_else<T, E, F: Future<Output = Result<T, Error<E>>>>(
-    events: &Emitter,
-    call: impl Future<Output = Result<T, Error<E>>>,
-    fallback: impl FnOnce(Error<E>) -> F,
-) -> Result<T, Error<E>> {
-    let (outcome, nested) = NestedCalls::contain(call).await;
-    let outcome = match outcome {
-        Err(error) if wants_fallback(&error) => {
-            let in_doubt = error.may_have_taken_effect();
-            match fallback(error).await {
-                Ok(answer) => {
-                    events.emit(What::Fallback);
-                    return Ok(answer);
+pin_project_lite::pin_project! {
+    /// A call, and then its fallback if it needs one.
+    struct OrElse<C, F> {
+        #[pin]
+        call: Option<C>,
+        #[pin]
+        answer: Option<F>,
+        // A fallback that answers has dealt with the failure, so this is reported only if none does.
+        nested: NestedCalls,
+        in_doubt: bool,
+    }
+}
+
+impl<T, E, C, F> OrElse<C, F>
+where
+    C: Future<Output = Result<T, Error<E>>>,
+    F: Future<Output = Result<T, Error<E>>>,
+{
+    fn new(call: C) -> Self {
+        Self { call: Some(call), answer: None, nested: NestedCalls::default(), in_doubt: false }
+    }
+
+    #[inline]
+    fn poll(
+        self: Pin<&mut Self>,
+        events: &Emitter,
+        fallback: &mut Option<impl FnOnce(Error<E>) -> F>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<T, Error<E>>> {
+        let mut this = self.project();
+        if let Some(call) = this.call.as_mut().as_pin_mut() {
+            let outcome = ready!(this.nested.contain_poll(|| call.poll(cx)));
+            // The fallback may need a permit or a connection that the call still holds.
+            this.call.set(None);
+            match (outcome, fallback.take()) {
+                (Err(error), Some(fallback)) if wants_fallback(&error) => {
+                    *this.in_doubt = error.may_have_taken_effect();
+                    this.answer.set(Some(fallback(error)));
                 }
-                Err(error) => Err(error.also_in_doubt(in_doubt)),
+                (outcome, _) => {
+                    this.nested.report();
+                    return Poll::Ready(outcome);
+                }
             }
         }
-        outcome => outcome,
-    };
-    nested.report();
-    outcome
+        let answer = this.answer.as_pin_mut().expect("a call was polled after it had ended");
+        let outcome = ready!(answer.poll(cx));
+        match outcome {
+            Ok(_) => events.emit(What::Fallback),
+            Err(_) => this.nested.report(),
+        }
+        Poll::Ready(outcome.map_err(|error| error.also_in_doubt(*this.in_doubt)))
+    }
 }
 
 /// A fallback as tower middleware. It takes and gives [`Error<E>`].
@@ -105,21 +139,45 @@ pub struct FallbackService<S, F> {
 
 impl<R, E, S, F, Fut> Service<R> for FallbackService<S, F>
 where
-    S: Service<R, Error = Error<E>, Response: Send, Future: Send + 'static>,
-    F: Fn(Error<E>) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Result<S::Response, Error<E>>> + Send,
-    E: Send,
+    S: Service<R, Error = Error<E>>,
+    F: Fn(Error<E>) -> Fut,
+    Fut: Future<Output = Result<S::Response, Error<E>>>,
 {
     type Response = S::Response;
     type Error = Error<E>;
-    type Future = Pin<Box<dyn Future<Output = Result<S::Response, Error<E>>> + Send>>;
+    type Future = FallbackFuture<S::Future, F, Fut>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error<E>>> {
         self.inner.poll_ready(cx)
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        let (call, layer) = (self.inner.call(request), self.layer.clone());
-        Box::pin(async move { or_else(&layer.events, call, &layer.fallback).await })
+        FallbackFuture { call: OrElse::new(self.inner.call(request)), layer: self.layer.clone() }
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// The future of [`FallbackService`]: the call `C`, and then the future `Fut` that the function
+    /// `F` gives, if the call needs it.
+    #[must_use = "futures do nothing unless awaited"]
+    pub struct FallbackFuture<C, F, Fut> {
+        #[pin]
+        call: OrElse<C, Fut>,
+        layer: Arc<FallbackLayer<F>>,
+    }
+}
+
+impl<T, E, C, F, Fut> Future for FallbackFuture<C, F, Fut>
+where
+    C: Future<Output = Result<T, Error<E>>>,
+    F: Fn(Error<E>) -> Fut,
+    Fut: Future<Output = Result<T, Error<E>>>,
+{
+    type Output = Result<T, Error<E>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        this.call.poll(&this.layer.events, &mut Some(&this.layer.fallback), cx)
     }
 }

@@ -36,7 +36,7 @@ pub use backoff::{Backoff, Delays, Jitter};
 pub use budget::Budget;
 pub use call::{Attempts, Call, Calling};
 pub use engine::{Engine, Gates, Plan};
-pub use fallback::{FallbackLayer, FallbackService};
+pub use fallback::{FallbackFuture, FallbackLayer, FallbackService};
 pub use hedge::Hedge;
 pub use layer::{RetryLayer, TimeoutLayer};
 pub use retrier::Retrier;

@@ -5,21 +5,20 @@
 //!
 //! 1. A spare timer holds no waker and watches no token, so it keeps no task alive.
 //! 2. A timer is reused only on the runtime that made it; anywhere else it would panic.
-//! 3. `Drop` never polls, because polling a timer panics once its runtime has shut down.
 
 use std::{
     cell::RefCell,
-    pin::{Pin, pin},
-    task::{Context, Poll, Waker},
+    pin::Pin,
+    task::{Context, Poll},
 };
 
 use tokio::{
     runtime::{self, Handle},
-    task::coop::unconstrained,
-    time::{Instant, Sleep, sleep_until},
+    time::Instant,
 };
 use tokio_util::sync::WaitForCancellationFutureOwned as Cancelled;
 
+use super::timer::Timer;
 use crate::{Deadline, Stop};
 
 /// About 4 MB a thread, reached only after that many calls were in flight on it at once.
@@ -32,8 +31,7 @@ thread_local! {
 pin_project_lite::pin_project! {
     struct Wakers {
         runtime: Option<runtime::Id>,
-        #[pin]
-        timer: Option<Sleep>,
+        timer: Option<Timer>,
         #[pin]
         first_token: Option<Cancelled>,
         other_tokens: Vec<Pin<Box<Cancelled>>>,
@@ -67,7 +65,7 @@ impl Alarm {
         cx: &mut Context<'_>,
     ) -> Poll<Stop> {
         let polled_before = self.0.is_some();
-        let mut wakers = self.0.get_or_insert_with(|| take_spare(deadline)).as_mut().project();
+        let wakers = self.0.get_or_insert_with(|| take_spare(deadline)).as_mut().project();
 
         let first = wakers.first_token.as_pin_mut();
         let others = wakers.other_tokens.iter_mut().map(Pin::as_mut);
@@ -81,32 +79,17 @@ impl Alarm {
         if polled_before && at <= Instant::now() {
             return Poll::Ready(Stop::DeadlineExceeded);
         }
-        if wakers.timer.is_none() {
-            wakers.timer.set(Some(sleep_until(at)));
-        }
-        let Some(mut timer) = wakers.timer.as_pin_mut() else { return Poll::Pending };
-        // A timer that is set too early is moved only if it fires, which few calls live to see.
-        if timer.deadline() < at && poll_timer(timer.as_mut(), cx).is_pending() {
-            return Poll::Pending;
-        }
-        if timer.deadline() != at {
-            timer.as_mut().reset(at);
-        }
-        poll_timer(timer, cx).map(|()| Stop::DeadlineExceeded)
+        let timer = wakers.timer.get_or_insert_with(|| Timer::new(at));
+        timer.poll(at, cx).map(|()| Stop::DeadlineExceeded)
     }
 
-    /// Stops watching, and leaves the timer for another call. Call it only while being polled.
+    /// Stops watching, and leaves the timer for another call.
     #[inline]
     pub fn release(&mut self) {
         if let Some(wakers) = self.0.take() {
             keep_spare(wakers);
         }
     }
-}
-
-/// Work that always uses up the task's cooperative budget must still time out.
-fn poll_timer(timer: Pin<&mut Sleep>, cx: &mut Context<'_>) -> Poll<()> {
-    pin!(unconstrained(timer)).poll(cx)
 }
 
 fn take_spare(deadline: &Deadline) -> Pin<Box<Wakers>> {
@@ -133,8 +116,8 @@ fn keep_spare(mut spare: Pin<Box<Wakers>>) {
         wakers.first_token.set(None);
         wakers.other_tokens.clear();
     }
-    if let Some(timer) = wakers.timer.as_pin_mut().filter(|timer| !timer.is_elapsed()) {
-        let _ = poll_timer(timer, &mut Context::from_waker(Waker::noop()));
+    if let Some(timer) = wakers.timer {
+        timer.release();
     }
     let _ = SPARES.try_with(|spares| {
         let mut spares = spares.borrow_mut();

@@ -3,6 +3,7 @@
 mod alarm;
 mod counter;
 mod per_thread;
+mod timer;
 mod weak_list;
 
 use std::time::Duration;

@@ -151,6 +151,11 @@ impl Spender {
         self.account.update_at(now, |ledger, now| ledger.fail(&mut self.share, hint, now));
     }
 
+    /// When the call may return, if it gives up after that failure.
+    pub(crate) fn stays_until(&self) -> Option<Instant> {
+        self.share.stays_until
+    }
+
     /// The call's attempt did not fail: it was `answered`, or shows nothing of the service.
     pub(crate) fn refund(&mut self, answered: bool) {
         if self.share.is_paid_for() {

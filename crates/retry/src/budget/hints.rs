@@ -12,6 +12,8 @@ use tokio::time::Instant;
 const SAMPLE_TIME: Duration = Duration::from_millis(1250);
 /// and at least this many.
 const SAMPLE_SIZE: u32 = 10;
+/// Once this many have been told to wait, more of the same callers would show nothing new.
+const PLENTY: u32 = 100;
 /// The share of the sample that must be told to wait. The rest may fail in other ways.
 const TOLD_TO_WAIT: f64 = 0.9;
 /// A sample that has settled nothing in this time is taken again.
@@ -115,6 +117,14 @@ impl Hints {
             *running -= 1;
             *sent -= u32::from(how == Sampled::Withdrawn);
             *told_to_wait += u32::from(how == Sampled::ToldToWait);
+        }
+    }
+
+    /// When the sample ends, if plenty of it have been told to wait and none has been answered.
+    pub(super) fn end_of_full_sample(&self) -> Option<Instant> {
+        match self.0.as_ref()?.phase {
+            Phase::Sampling { since, told_to_wait: PLENTY.., .. } => Some(since + SAMPLE_TIME),
+            _ => None,
         }
     }
 

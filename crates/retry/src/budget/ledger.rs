@@ -102,6 +102,9 @@ pub(super) struct Share {
     /// When it will be sent, if it was let through ahead of its delay.
     sent_at: Option<Instant>,
     pub sample: Option<Sample>,
+    /// If it gives up, it is not to return before this. A pool's worker would only take its next
+    /// job, and so send the whole queue before the sample had ended.
+    pub stays_until: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,6 +227,7 @@ impl Ledger {
     /// An attempt failed, with the server's hint if there was one.
     pub(super) fn fail(&mut self, share: &mut Share, hint: Option<Duration>, now: Instant) {
         let number = self.next_number();
+        share.stays_until = share.sample.and(hint).and(self.hints.end_of_full_sample());
         self.leave_sample(share, hint.map_or(Sampled::Failed, |_| Sampled::ToldToWait));
         if let Some(hint) = hint {
             self.hints.hear(number, hint, self.trouble.last_answer, now);

@@ -149,7 +149,13 @@ impl<G: Gate, T, E> CallState<G, T, E> {
                     return None;
                 }
                 Decision::Return => None,
-                Decision::Stop(reason) => Some(reason),
+                Decision::Stop(reason) => match history.spender.stays_until() {
+                    Some(at) if now < at => {
+                        self.give_up_later(history, (at, reason), now);
+                        return None;
+                    }
+                    _ => Some(reason),
+                },
             };
         let failure = whole.in_doubt(whole.may_have_taken_effect || other_attempt_running);
         Some(self.conclude(*history, failure, reason, now))

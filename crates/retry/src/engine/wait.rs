@@ -29,8 +29,8 @@ enum Until {
     },
     /// A held call's turn, which comes no sooner than this.
     Released(Instant),
-    /// The call cannot wait as long as the server asks.
-    Refused(Stop),
+    /// The call cannot wait as long as the server asks, and gives up at this time.
+    GivingUp(Instant, Stop),
 }
 
 enum Step {
@@ -89,13 +89,25 @@ impl<G, T, E> CallState<G, T, E> {
         let delay = until - now;
         let longest = self.settings.retry.as_ref().map(|retry| retry.max_retry_after);
         let until = if Some(delay) > longest || delay >= time_left(end, now) {
-            Until::Refused(Stop::paused(delay))
+            Until::GivingUp(now, Stop::paused(delay))
         } else {
             let request = Request { delay, end, hinted: true, held: true, persistent: false };
             history.spender.request(request, now);
             Until::Released(until)
         };
         history.wait = Some(Wait::new(until));
+        self.history = Some(history);
+    }
+
+    /// Gives up at `at`, or when half the call's time is gone.
+    pub(super) fn give_up_later(
+        &mut self,
+        mut history: Box<History<T, E>>,
+        (at, reason): (Instant, Stop),
+        now: Instant,
+    ) {
+        let delay = (at - now).min(time_left(self.end(), now) / 2);
+        history.wait = Some(Wait::new(Until::GivingUp(now + delay, reason)));
         self.history = Some(history);
     }
 
@@ -189,7 +201,8 @@ impl<G, T, E> CallState<G, T, E> {
         let Some(wait) = &mut history.wait else { return Step::Go };
         let (next_attempt, next_look) = match &mut wait.until {
             Until::Time(due) => return if now < *due { Step::AskAgainAt(*due) } else { Step::Go },
-            Until::Refused(reason) => return Step::GiveUp(*reason),
+            Until::GivingUp(at, _) if now < *at => return Step::AskAgainAt(*at),
+            Until::GivingUp(_, reason) => return Step::GiveUp(*reason),
             until => match (history.spender.turn(waker, now), until) {
                 (Turn::Go, _) => return Step::Go,
                 (Turn::Wait(at), _) => return Step::AskAgainAt(at),

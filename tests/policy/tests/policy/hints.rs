@@ -80,6 +80,27 @@ async fn when_every_call_is_told_to_wait_few_new_ones_are_sent() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fast_pool_that_cannot_wait_as_long_as_it_is_told_sends_few_of_its_jobs() {
+    for (workers, latency) in [(1, 1), (16, 1), (16, 5), (64, 20)] {
+        let (policy, jobs, sent) =
+            (Policy::standard("test"), AtomicU32::new(5000), AtomicU32::new(0));
+        let attempt = || async {
+            sent.fetch_add(1, Relaxed);
+            sleep(ms(latency)).await;
+            Err::<(), _>(hinted(secs(60)))
+        };
+        let worker = async |_| {
+            while jobs.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+                let error = policy.call(attempt).await.unwrap_err();
+                assert!(error.retry_after() > Some(secs(55)) && !error.may_have_taken_effect());
+            }
+        };
+        join_all((0..workers).map(worker)).await;
+        assert!(sent.load(Relaxed) < 500, "{workers} workers sent {sent:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn when_one_tenant_is_told_to_wait_the_others_are_not_delayed() {
     let tenants: [fn(u64) -> bool; 4] =
         [|call| call % 10 == 0, |call| call % 10 < 9, |call| call % 200 < 199, |call| call < 200];
