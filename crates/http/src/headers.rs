@@ -13,6 +13,9 @@ pub const TIMEOUT_MS: HeaderName = HeaderName::from_static("x-timeout-ms");
 /// How long a gRPC caller will wait.
 pub const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
+/// Sent by Azure's and OpenAI's servers, in place of `Retry-After` or beside it.
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+
 const GRPC_UNITS: [(u8, u64); 6] = [
     (b'n', 1),
     (b'u', 1_000),
@@ -22,15 +25,26 @@ const GRPC_UNITS: [(u8, u64); 6] = [
     (b'H', 3_600_000_000_000),
 ];
 
-/// The wait that `Retry-After` asks for, in seconds or as a date in any of HTTP's three forms.
-/// A date counts from the response's own `Date`, if it has one, since clocks differ.
+/// The wait that `retry-after-ms` asks for, or else `Retry-After`, in seconds or as a date in any of
+/// HTTP's three forms. A fraction is rounded up. A date counts from the response's own `Date`, if
+/// it has one, since clocks differ.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    if let Some(millis) = headers.get(RETRY_AFTER_MS).and_then(rounded_up) {
+        return Some(Duration::from_millis(millis));
+    }
     let date = |value: &HeaderValue| httpdate::parse_http_date(value.to_str().ok()?).ok();
     let value = headers.get(header::RETRY_AFTER)?;
-    digits(value.as_bytes().trim_ascii()).map(Duration::from_secs).or_else(|| {
+    rounded_up(value).map(Duration::from_secs).or_else(|| {
         let now = headers.get(header::DATE).and_then(date).unwrap_or_else(SystemTime::now);
         Some(date(value)?.duration_since(now).unwrap_or_default())
     })
+}
+
+/// A number with no sign, and perhaps a fraction.
+fn rounded_up(value: &HeaderValue) -> Option<u64> {
+    let text = value.to_str().ok()?.trim_ascii();
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, "0"));
+    Some(digits(whole.as_bytes())?.saturating_add(digits(fraction.as_bytes())?.min(1)))
 }
 
 /// Reads a `grpc-timeout`: one to eight digits, then a unit.

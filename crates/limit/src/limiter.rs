@@ -10,7 +10,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use staunch_core::{
     ByError, Class, Classify, Error, Idle, Stop,
     events::{Emitter, What},
@@ -32,7 +32,7 @@ struct Shared {
     events: Emitter,
     slots: Slots,
     controller: Padded<Mutex<Option<Controller>>>,
-    rate: RwLock<Option<Arc<Rate>>>,
+    rate: Arc<Rate>,
 }
 
 /// What one attempt holds of a [`Limiter`].
@@ -64,7 +64,7 @@ impl Limiter {
             events,
             slots: Slots::new(),
             controller: Padded::default(),
-            rate: RwLock::new(None),
+            rate: Arc::default(),
         }));
         limiter.configure(limits);
         limiter
@@ -88,12 +88,8 @@ impl Limiter {
         shared.counts_slots.store(limit.is_some(), Relaxed);
         shared.adapts.store(controller.is_some(), Relaxed);
 
-        let mut rate = shared.rate.write();
-        *rate = limits.rate_limit.as_ref().map(|settings| {
-            let unchanged = rate.take().filter(|rate| rate.has(settings));
-            unchanged.unwrap_or_else(|| Arc::new(Rate::new(settings)))
-        });
-        shared.limits_rate.store(rate.is_some(), Relaxed);
+        shared.rate.configure(limits.rate_limit.as_ref());
+        shared.limits_rate.store(limits.rate_limit.is_some(), Relaxed);
     }
 
     /// Runs `work` once the limit lets it.
@@ -144,8 +140,7 @@ impl Limiter {
     }
 
     fn take_turn(&self) -> Result<Option<Wait>, Stop> {
-        let turn = self.0.rate.read().as_ref().map_or(Ok(None), Rate::take);
-        turn.map_err(|reason| self.refuse(reason))
+        self.0.rate.take().map_err(|reason| self.refuse(reason))
     }
 
     #[cold]
@@ -228,7 +223,7 @@ impl Gate for Limiter {
 
 impl Idle for Limiter {
     fn is_idle(&self) -> bool {
-        self.0.rate.read().as_deref().is_none_or(Rate::is_rested)
+        self.0.rate.is_rested()
     }
 
     fn is_irreplaceable(&self) -> bool {

@@ -1,6 +1,12 @@
 //! The running policy.
 
-use std::{any::Any, fmt, hash::Hash, ops::Deref, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    hash::Hash,
+    ops::Deref,
+    sync::{Arc, Weak},
+};
 
 use parking_lot::Mutex;
 use staunch_breaker::{Breaker, Circuit, State};
@@ -33,6 +39,8 @@ struct Member {
     family: Arc<Mutex<Family>>,
     /// The maps that [`Policy::by_key`] has made from it, whatever their type of key.
     keyed: Mutex<WeakList<dyn Any + Send + Sync>>,
+    /// The one among them that [`Policy::by_host`] gives.
+    hosts: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
 }
 
 /// A policy and those made from it by key, which all have the same settings.
@@ -69,7 +77,8 @@ impl Policy {
         let Family { settings, retry_events, engines } = &mut *family.lock();
         let engine = Arc::new(Engine::new(retry_events.clone(), settings.plan(), gates()));
         engines.push(Arc::downgrade(&engine));
-        let member = Member { family: family.clone(), keyed: Mutex::default() };
+        let member =
+            Member { family: family.clone(), keyed: Mutex::default(), hosts: Mutex::default() };
         Self { engine, member: Arc::new(member) }
     }
 
@@ -100,6 +109,16 @@ impl Policy {
         });
         self.member.keyed.lock().push(keyed.downgrade());
         keyed
+    }
+
+    /// The policies of up to 1,024 hosts. Unlike [`by_key`](Self::by_key), it gives every caller
+    /// the same ones, so all the HTTP clients on this policy share each host's breaker and budget.
+    pub fn by_host(&self) -> Keyed<String, Self> {
+        let mut kept = self.member.hosts.lock();
+        let hosts = kept.as_ref().and_then(Weak::upgrade).and_then(Keyed::downcast);
+        let hosts = hosts.unwrap_or_else(|| self.by_key(1024));
+        *kept = Some(hosts.downgrade());
+        hosts
     }
 
     /// The state of each key's breaker, for the keys of type `K` that [`by_key`](Self::by_key) keeps

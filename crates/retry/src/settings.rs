@@ -231,6 +231,11 @@ impl Retry {
         Some(&self.rules[rule_index(class)?])
     }
 
+    /// The backoff that follows a failure of `class`.
+    pub fn backoff_for(&self, class: Class) -> Backoff {
+        self.own_backoff(class).or_else(|| self.backoff.clone()).unwrap_or_default()
+    }
+
     /// The backoff of `class`, if it does not use the general one.
     pub(crate) fn own_backoff(&self, class: Class) -> Option<Backoff> {
         let (first, max, jitter) = match (class, &self.rule(class)?.backoff) {

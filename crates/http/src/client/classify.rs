@@ -13,6 +13,7 @@ use crate::headers::{REPLAYED, retry_after};
 /// | Result | Class |
 /// |---|---|
 /// | 408, 500, 502, 504; a timeout or a broken connection | `Uncertain` |
+/// | those statuses with `Retry-After` | `Overloaded`, but it may have taken effect |
 /// | 503 | `Overloaded`, with its `Retry-After` |
 /// | 429 | `Throttled`, with its `Retry-After` |
 /// | 409 with `Retry-After` | `Throttled`, but it may have taken effect |
@@ -68,6 +69,7 @@ pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap) -> Option<Fai
         _ if replayed || effect.is_some_and(|effect| effect == "in-doubt") => {
             (Class::Permanent, true)
         }
+        408 | 500 | 502 | 504 if retry_after.is_some() => (Class::Overloaded { retry_after }, true),
         408 | 500 | 502 | 504 => (Class::Uncertain, true),
         409 if retry_after.is_some() => (Class::Throttled { retry_after }, true),
         429 => (Class::Throttled { retry_after }, false),

@@ -11,7 +11,7 @@ pub trait HttpRequest {
     /// Its headers.
     fn headers_mut(&mut self) -> &mut HeaderMap;
 
-    /// Its host, with the port if it names one.
+    /// Its host, with the port if that is not its scheme's own.
     fn host(&self) -> &str;
 
     /// Its URL, if its client may follow redirects.
@@ -62,9 +62,11 @@ impl<B> HttpRequest for http::Request<B> {
     }
 
     fn host(&self) -> &str {
-        match self.uri().authority() {
-            Some(authority) => without_credentials(authority.as_str()),
-            None => self.headers().get(header::HOST).and_then(|it| it.to_str().ok()).unwrap_or(""),
+        let uri = self.uri();
+        match (uri.authority(), uri.scheme_str(), uri.port_u16()) {
+            (Some(it), Some("http"), Some(80)) | (Some(it), Some("https"), Some(443)) => it.host(),
+            (Some(authority), ..) => without_credentials(authority.as_str()),
+            _ => self.headers().get(header::HOST).and_then(|it| it.to_str().ok()).unwrap_or(""),
         }
     }
 }

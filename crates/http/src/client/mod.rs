@@ -40,9 +40,9 @@ pub struct ClientLayer<Q = Copies> {
 }
 
 impl ClientLayer {
-    /// Keeps breakers and budgets for up to 1,024 hosts.
+    /// Keeps breakers and budgets for up to 1,024 hosts. Layers on one policy share them.
     pub fn new(policy: Policy) -> Self {
-        Self::with_hosts(policy.by_key(1024))
+        Self::with_hosts(policy.by_host())
     }
 
     /// Takes each host's policy from `hosts`, made by [`Policy::by_key`]. Its keys are as in
@@ -103,7 +103,10 @@ impl<Q> ClientLayer<Q> {
         let idempotent = idempotent_method || keyed;
         let sent_to = (!idempotent).then(|| request.redirectable_url().map(Box::from)).flatten();
         let exchange = Exchange { responses: self.responses, keyed, sent_to };
-        let policy = self.hosts.get(request.host());
+        let policy = match request.host() {
+            host if host.contains(char::is_uppercase) => self.hosts.get(&host.to_lowercase()),
+            host => self.hosts.get(host),
+        };
         let service = Timed { inner: service, on: self.sends_deadline };
         let call = policy.classify(exchange).idempotent_if(idempotent);
         let sent = call.send(service, request, self.requests.clone());

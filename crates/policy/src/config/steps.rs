@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use staunch_breaker::Breaker;
+use staunch_core::Class;
 use staunch_limit::{Adaptive, Bulkhead, RateLimit};
 use staunch_retry::{Backoff, Budget, Hedge, Jitter, Retry, Rule};
 
@@ -61,18 +62,21 @@ fn retry(field: Field) -> Result<Retry, Problem> {
         chosen.map_or(Retry::new().without_budget(), |budget| Retry::new().budget(budget))
     }
         max_attempts: Field::count,
-        backoff: backoff,
+        backoff: |field| backoff(field, Backoff::default()),
         max_retry_after: Field::duration,
-        on_transient: rule,
-        on_uncertain: rule,
-        on_overloaded: rule,
-        on_throttled: rule,
-        on_conflict: rule,
+        on_transient: |field| rule(field, Class::Transient),
+        on_uncertain: |field| rule(field, Class::Uncertain),
+        on_overloaded: |field| rule(field, Class::Overloaded { retry_after: None }),
+        on_throttled: |field| rule(field, Class::Throttled { retry_after: None }),
+        on_conflict: |field| rule(field, Class::Conflict),
     )
 }
 
-fn rule(field: Field) -> Result<Rule, Problem> {
-    read!(field, |_table []| { Rule::new() } max_attempts: Field::count, backoff: backoff)
+fn rule(field: Field, class: Class) -> Result<Rule, Problem> {
+    read!(field, |_table []| { Rule::new() }
+        max_attempts: Field::count,
+        backoff: |field| backoff(field, Retry::new().backoff_for(class)),
+    )
 }
 
 fn budget(field: Field) -> Result<Budget, Problem> {
@@ -85,7 +89,8 @@ fn budget(field: Field) -> Result<Budget, Problem> {
     )
 }
 
-fn backoff(field: Field) -> Result<Backoff, Problem> {
+/// A table that gives no delays of its own changes `default`.
+fn backoff(field: Field, default: Backoff) -> Result<Backoff, Problem> {
     type Shape = fn(Duration) -> Backoff;
     const SHAPES: [(&str, Shape); 4] = [
         ("exponential", Backoff::exponential),
@@ -104,12 +109,17 @@ fn backoff(field: Field) -> Result<Backoff, Problem> {
     read!(field, |table [kind, first, delays]| {
         table.either("delays", "kind")?;
         table.either("delays", "first")?;
-        if let Some(delays) = table.get("delays") {
-            let delays = delays.list()?.into_iter().map(Field::duration);
-            Backoff::from_delays(delays.collect::<Result<Vec<_>, _>>()?)
-        } else {
-            let shape = table.get("kind").map_or(Ok(SHAPES[0].1), |kind| kind.one_of(&SHAPES))?;
-            shape(table.get("first").map_or(Ok(Duration::from_millis(100)), Field::duration)?)
+        match (table.get("delays"), table.get("kind"), table.get("first")) {
+            (None, None, None) => default,
+            (None, kind, first) => {
+                let shape = kind.map_or(Ok(SHAPES[0].1), |kind| kind.one_of(&SHAPES))?;
+                let usual = default.jitter(Jitter::None).delays().next().unwrap_or_default();
+                shape(first.map_or(Ok(usual), Field::duration)?)
+            }
+            (Some(delays), ..) => {
+                let delays = delays.list()?.into_iter().map(Field::duration);
+                Backoff::from_delays(delays.collect::<Result<Vec<_>, _>>()?)
+            }
         }
     }
         max: Field::duration,

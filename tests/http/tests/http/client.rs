@@ -293,3 +293,36 @@ async fn the_last_response_shows_earlier_doubt_and_the_key_that_was_added() {
         assert_eq!(response.headers()["idempotency-key"], response.headers()["seen"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_retried_status_undercuts_its_hint() {
+    for status in [408, 429, 500, 502, 503, 504] {
+        for hint in [("retry-after", "4.5"), ("retry-after-ms", "4500")] {
+            let (began, sent) = (tokio::time::Instant::now(), Counter::default());
+            let server = tower::service_fn(|_| {
+                let response = match sent.bump() {
+                    1 => http::Response::builder().status(status).header(hint.0, hint.1),
+                    _ => http::Response::builder(),
+                };
+                std::future::ready(Ok::<_, std::convert::Infallible>(response.body(()).unwrap()))
+            });
+            let request = http::Request::get("http://shop.test").body(()).unwrap();
+            let client = layer(Policy::builder("test").standard()).layer(server);
+            assert_eq!(client.oneshot(request).await.unwrap().status(), 200);
+            assert!(began.elapsed().as_millis() >= 4500, "{status} {hint:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn layers_on_one_policy_share_a_hosts_breaker_however_it_is_spelled() {
+    let policy = Policy::standard("test");
+    let server =
+        tower::service_fn(|_| async { Ok::<_, std::convert::Infallible>(http::Response::new(())) });
+    let urls = ["http://shop.test", "http://SHOP.test:80", "https://shop.test:443/"];
+    let clients = urls.map(|_| staunch::http::ClientLayer::new(policy.clone()).layer(server));
+    for (client, url) in clients.iter().zip(urls) {
+        client.clone().oneshot(http::Request::get(url).body(()).unwrap()).await.unwrap();
+    }
+    assert_eq!(policy.states_by_key::<String>().len(), 1);
+}

@@ -12,13 +12,18 @@ fn wait(value: &[u8], date: Option<&'static str>) -> Option<u64> {
 }
 
 #[test]
-fn retry_after_is_whole_seconds_or_a_date_in_any_form() {
-    for (value, seconds) in
-        [("0", 0), ("1000", 1000), (" 42\t", 42), ("99999999999999999999999", u64::MAX)]
-    {
+fn retry_after_is_seconds_or_a_date_in_any_form() {
+    for (value, seconds) in [
+        ("0", 0),
+        ("10.0", 10),
+        ("1.001", 2),
+        ("1000", 1000),
+        (" 42\t", 42),
+        ("99999999999999999999999", u64::MAX),
+    ] {
         assert_eq!(wait(value.as_bytes(), None), Some(seconds));
     }
-    for value in ["-1", "+1", "1.0", "", "1 2", "Sat, 32 Dec 2033 08:00:00 GMT"] {
+    for value in ["-1", "+1", "1.", "1.x", "", "1 2", "Sat, 32 Dec 2033 08:00:00 GMT"] {
         assert_eq!(wait(value.as_bytes(), None), None, "{value}");
     }
     for value in [

@@ -104,3 +104,16 @@ async fn a_running_policy_takes_a_good_file_and_ignores_a_bad_one() {
     assert_eq!((policy.to_string(), policy.circuit().state()), (before, State::ForcedOpen));
     assert!(policies.get("c").unwrap_err().to_string().contains(r#"["a", "b"]"#));
 }
+
+#[test]
+fn a_backoff_that_gives_no_delays_changes_the_default_of_its_class() {
+    let text = r#"
+        [payments.retry]
+        on_throttled = { backoff = { max = "60s" } }
+        on_conflict = { backoff = { jitter = "none" } }
+    "#;
+    let explained = explained(toml::from_str(text).unwrap());
+    for line in ["from 1s to 60s, upward jitter", "from 5ms to 250ms, no jitter"] {
+        assert!(explained.contains(line), "{explained}");
+    }
+}

@@ -148,7 +148,7 @@ async fn a_rate_limit_passes_its_rate_and_no_more_however_small_its_burst() {
         for (callers, max_wait) in [(1, secs(5)), (8, secs(5)), (1, ms(0))] {
             let settings = RateLimit::per_second(rate).burst(rng.random_range(1..=2));
             let limiter = settings.max_wait(max_wait).build("test").unwrap();
-            let (end, passed) = (Instant::now() + secs(6), std::cell::Cell::new(0));
+            let (end, passed) = (Instant::now() + secs(6), std::cell::Cell::new(0u32));
             let press = async |_| {
                 while Instant::now() < end {
                     match limiter.acquire().await {
@@ -226,4 +226,29 @@ async fn a_keyed_bulkhead_holds_when_more_keys_are_busy_than_there_is_room_for()
     drop(permits);
     (500..520).for_each(|key| drop(tenants.get(&key)));
     assert!(tenants.entries().len() <= 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_are_queued_go_at_a_rate_limits_new_rate() {
+    for (before, after) in [(100, 80), (10, 5), (1, 50)] {
+        let limit = |rate| RateLimit::per_second(rate).burst(1).max_wait(secs(100));
+        let settings = |rate| Policy::builder("test").rate_limit(limit(rate));
+        let (policy, sent) = (settings(before).build().unwrap(), std::cell::Cell::new(0u32));
+        let caller = async |_| loop {
+            match policy.call(|| async { Ok::<_, Class>(()) }).await {
+                Ok(()) => sent.set(sent.get() + 1),
+                Err(_) => sleep(ms(100)).await,
+            }
+        };
+        let operator = async {
+            sleep(ms(2001)).await;
+            policy.reconfigure(settings(after)).unwrap();
+            sent.set(0);
+            sleep(secs(4)).await;
+        };
+        tokio::select! {
+            _ = join_all((0..500).map(caller)) => {}
+            () = operator => assert!(sent.get().abs_diff(4 * after) <= 1, "{sent:?} at {after}"),
+        }
+    }
 }
