@@ -53,23 +53,6 @@ impl<E: Classify> Classify for Error<E> {
     }
 }
 
-/// Redis, or the source of changes, did not do what it was asked.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct StoreError(Arc<str>);
-
-impl StoreError {
-    pub(crate) fn new(cause: impl fmt::Display) -> Self {
-        Self(cause.to_string().into())
-    }
-}
-
-impl Classify for StoreError {
-    fn class(&self) -> Class {
-        Class::Uncertain
-    }
-}
-
 #[cfg(feature = "http")]
 impl<E> From<Error<E>> for staunch_core::problem::Problem {
     fn from(error: Error<E>) -> Self {

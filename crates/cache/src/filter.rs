@@ -49,7 +49,7 @@ impl<V: Cacheable> Cache<V> {
         let (filter, builder, size) =
             (&self.0.filter, Owner::random(), self.0.settings.filter_keys);
         SettingError::unless(size.is_some(), "filter", size, "building one needs its size")
-            .map_err(StoreError::new)?;
+            .map_err(StoreError::backend)?;
         filter.begin(builder, size.unwrap_or(1)).await?;
         let mut listed = std::pin::pin!(list());
         let mut keys = Vec::new();
@@ -57,7 +57,7 @@ impl<V: Cacheable> Cache<V> {
             match listed.next().await {
                 Some(Ok(key)) => keys.append(&mut cacheable([key])),
                 Some(Err(error)) => {
-                    return Err(StoreError::new(format_args!("listing keys: {}", error.into())));
+                    return Err(StoreError::backend(format!("listing keys: {}", error.into())));
                 }
                 None => break,
             }

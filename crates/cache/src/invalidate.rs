@@ -5,7 +5,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::events::What;
 use tokio::time::Instant;
 
 use crate::{
@@ -132,9 +131,7 @@ impl<V: Cacheable> Inner<V> {
             (None, Scope::Keys(keys)) => self.filter.add(keys).await,
             (None, Scope::All) => self.filter.discard().await,
         };
-        sent.inspect_err(|_| {
-            self.telemetry.events.emit(What::StoreFailed { operation: "invalidate" })
-        })
+        sent.inspect_err(|error| self.telemetry.events.store_failed("invalidate", error))
     }
 
     fn forget(&self, scope: Scope<'_>) {

@@ -41,11 +41,12 @@ mod warm;
 pub use builder::Builder;
 pub use cache::Cache;
 pub use changes::Affected;
-pub use error::{Error, StoreError};
+pub use error::Error;
 pub use hot::HotKey;
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresChanges, Row};
 pub use stats::Stats;
+pub use staunch_store::StoreError;
 pub use warm::Progress;
 
 /// What a cache can hold. A hit clones the value, so keep a large one in an `Arc`.

@@ -354,14 +354,14 @@ impl<V: Cacheable> Inner<V> {
             return None;
         }
         let ttl = ttl.mul_f64(1.0 - settings.jitter * rand::random::<f64>());
-        let refusal = match entry::encode(value, ttl) {
-            None => What::StoreFailed { operation: "serialise" },
+        let events = &self.telemetry.events;
+        match entry::encode(value, ttl) {
+            None => events.store_failed("serialise", "the value's Serialize impl failed"),
             Some(stored) => match stored.len() - HEADER_BYTES {
-                bytes if bytes > settings.max_value_bytes => What::TooLarge { bytes },
+                bytes if bytes > settings.max_value_bytes => events.emit(What::TooLarge { bytes }),
                 _ => return Some((stored, ttl)),
             },
-        };
-        self.telemetry.events.emit(refusal);
+        }
         None
     }
 

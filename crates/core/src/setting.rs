@@ -13,17 +13,19 @@ pub struct SettingError {
 }
 
 impl SettingError {
-    /// Fails unless `holds`. `fix` completes "… is VALUE, but", as in "it must be at least 1".
+    /// `fix` completes "… is VALUE, but", as in "it must be at least 1".
+    pub fn new(setting: &str, value: impl fmt::Debug, fix: &'static str) -> Self {
+        Self { owner: None, setting: setting.into(), value: format!("{value:?}"), fix }
+    }
+
+    /// Fails unless `holds`.
     pub fn unless(
         holds: bool,
         setting: &str,
         value: impl fmt::Debug,
         fix: &'static str,
     ) -> Result<(), Self> {
-        if holds {
-            return Ok(());
-        }
-        Err(Self { owner: None, setting: setting.into(), value: format!("{value:?}"), fix })
+        if holds { Ok(()) } else { Err(Self::new(setting, value, fix)) }
     }
 
     /// Fails if a duration is zero.

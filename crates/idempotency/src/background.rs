@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use staunch_core::events::What;
 use staunch_store::{Backlog, background};
 use tokio::runtime::Handle;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
@@ -73,7 +72,7 @@ impl Background {
 /// Sends a step until the store answers. If that cannot be done, the lease runs out by itself.
 pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
     let Ok(runtime) = Handle::try_current() else {
-        return idempotency.emit(What::StoreFailed { operation: "give_up" });
+        return idempotency.0.events.store_failed("give_up", "there is no runtime to send it from");
     };
     let result_bytes = match &step.action {
         Action::Complete(payload) => payload.as_bytes().len(),
@@ -98,7 +97,7 @@ pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
         match reply {
             Some(Reply::Applied) => idempotency.0.waiters.wake(&id),
             Some(Reply::Refused(_)) => {}
-            None => idempotency.emit(What::StoreFailed { operation: "give_up" }),
+            None => idempotency.0.events.store_failed("give_up", StoreError::TimedOut),
         }
         drop(place);
     });

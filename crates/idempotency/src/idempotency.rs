@@ -189,7 +189,7 @@ impl Idempotency {
                 limit.detach(within_current(reply)).await.unwrap_or(Err(StoreError::TimedOut))
             }
         };
-        reply.inspect_err(|_| self.emit(What::StoreFailed { operation: step.action.name() }))
+        reply.inspect_err(|error| self.0.events.store_failed(step.action.name(), error))
     }
 
     pub(crate) fn encode<T>(&self, codec: &impl Codec<T>, value: &T) -> Payload {

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use crate::Fingerprint;
+use crate::{Fingerprint, KeyError};
 
 // Escaped, the three together still fit in one entry of a Postgres index.
 /// The longest ID, in bytes.
@@ -92,43 +92,6 @@ impl Key {
     pub fn fingerprint(&self) -> Fingerprint {
         self.fingerprint
     }
-}
-
-/// Why a key cannot be made or used.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum KeyError {
-    /// The ID, scope or name is empty, which would put unrelated operations under one key.
-    #[error("the {part} is empty")]
-    Empty {
-        /// `"ID"`, `"scope"` or `"name"`.
-        part: &'static str,
-    },
-    /// The ID, scope or name is too long.
-    #[error("the {part} has {length} bytes, and at most {limit} are allowed")]
-    TooLong {
-        /// `"ID"`, `"scope"` or `"name"`.
-        part: &'static str,
-        /// Its length in bytes.
-        length: usize,
-        /// The most that it may have.
-        limit: usize,
-    },
-    /// The text is not JSON.
-    #[error("the request is not valid JSON at byte {at}")]
-    Json {
-        /// Where reading stopped.
-        at: usize,
-    },
-    /// A map in the request has one key twice.
-    #[error("the request has the same field twice")]
-    DuplicateField,
-    /// The request has lists and maps more than 128 deep.
-    #[error("the request is nested more than {} deep", crate::fingerprint::MAX_DEPTH)]
-    TooDeep,
-    /// The request's `Serialize` impl failed, with this message.
-    #[error("the request cannot be serialised: {0}")]
-    Serialize(String),
 }
 
 pub(crate) fn check(part: &'static str, text: &str, limit: usize) -> Result<(), KeyError> {

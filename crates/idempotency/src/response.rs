@@ -33,9 +33,3 @@ impl<E: IntoResponse> IntoResponse for Error<E> {
         self.split().map(|(error, _)| after_other_effects(error)).into_response()
     }
 }
-
-impl From<crate::KeyError> for Problem {
-    fn from(error: crate::KeyError) -> Self {
-        Error::<()>::from(error).into()
-    }
-}

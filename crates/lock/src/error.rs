@@ -1,4 +1,5 @@
 use staunch_core::{Class, Classify, Failure, SettingError, Stop};
+use staunch_store::StoreError;
 
 /// Why a lock was not acquired, or not kept.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -11,9 +12,8 @@ pub enum Error {
     #[error("the lock's lease was lost")]
     Lost,
     /// Redis could not be asked, so nothing is known of the lock.
-    #[cfg(feature = "redis")]
     #[error("the lock's store failed: {0}")]
-    Store(staunch_redis::Error),
+    Store(StoreError),
     /// The current deadline ended during the wait.
     #[error(transparent)]
     Stopped(#[from] Stop),
@@ -32,7 +32,6 @@ impl Classify for Error {
         match self {
             Self::Busy => Class::Throttled { retry_after: None }.into(),
             Self::Lost => Class::Uncertain.into(),
-            #[cfg(feature = "redis")]
             Self::Store(_) => Class::Transient.into(),
             Self::Stopped(stop) => stop.failure().in_doubt(false),
             Self::Invalid(_) => Class::Permanent.into(),

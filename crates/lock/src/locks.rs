@@ -31,7 +31,6 @@ impl Locks {
             lease,
             replicas: 0,
             events,
-            newcomers: Default::default(),
             releases: Default::default(),
         })))
     }
@@ -49,7 +48,7 @@ impl Locks {
         self.configure(|store| store.replicas = replicas)
     }
 
-    /// Tells `listener` of lost leases and failed releases.
+    /// Tells `listener` of lost leases and failed renewals and releases.
     #[must_use]
     pub fn listener(
         self,

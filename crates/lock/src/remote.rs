@@ -1,7 +1,7 @@
 //! Locks on Redis: a key that holds its owner's token for one lease.
 
 use std::{
-    sync::{Arc, LazyLock, Weak},
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -12,7 +12,7 @@ use staunch_core::{
 };
 use staunch_redis::{Redis, Script, key};
 use staunch_store::{
-    Backlog, background,
+    Backlog, StoreError, background,
     lease::{self, Owner, Renewal},
     wait::Pauses,
 };
@@ -39,44 +39,12 @@ static SHARD_KEYS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
 /// Past this many releases in the background, a lock is left to run out instead.
 static BACKGROUND_RELEASES: Semaphore = Semaphore::const_new(10_000);
 
-/// The shortest lease is first renewed after 33 ms.
-const NEWCOMER_WAIT: Duration = Duration::from_millis(20);
-
-/// Locks just won. Most are released within moments, so a lock gets a
-/// task to renew it only if it outlasts [`NEWCOMER_WAIT`].
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Newcomers(Arc<Mutex<Vec<Newcomer>>>);
-
-/// A lock, and when it was asked for.
-type Newcomer = (Weak<HeldLease>, Instant);
-
-impl Newcomers {
-    fn add(&self, held: &Arc<HeldLease>, asked_at: Instant) {
-        let mut waiting = self.0.lock();
-        waiting.push((Arc::downgrade(held), asked_at));
-        if waiting.len() == 1 {
-            drop(waiting);
-            let newcomers = self.clone();
-            held.store.redis.runtime().spawn(async move {
-                tokio::time::sleep(NEWCOMER_WAIT).await;
-                let waiting = std::mem::take(&mut *newcomers.0.lock());
-                for (held, asked_at) in waiting {
-                    if let Some(held) = held.upgrade() {
-                        tokio::spawn(held.keep(asked_at));
-                    }
-                }
-            });
-        }
-    }
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Store {
     pub redis: Redis,
     pub lease: Duration,
     pub replicas: usize,
     pub events: Emitter,
-    pub newcomers: Newcomers,
     pub releases: Arc<Backlog>,
 }
 
@@ -139,7 +107,7 @@ impl Store {
                     return Ok(None);
                 }
                 *claim.held.safe_until.lock() = Some(safe_until);
-                self.newcomers.add(&claim.held, asked_at);
+                tokio::spawn(Arc::clone(&claim.held).keep(asked_at));
                 Ok(Some((fence, claim)))
             }
             Ok(None) => {
@@ -148,7 +116,7 @@ impl Store {
             }
             Err(error) => {
                 claim.may_hold = error.may_have_applied();
-                Err(Error::Store(error))
+                Err(Error::Store(error.into()))
             }
         }
     }
@@ -212,12 +180,15 @@ impl HeldLease {
                 _ => Renewal::Refused,
             },
             Ok(false) => Renewal::Refused,
-            Err(_) => Renewal::Failed,
+            Err(error) => {
+                store.events.store_failed("renew", error);
+                Renewal::Failed
+            }
         }
     }
 
-    async fn release(&self) -> Result<bool, staunch_redis::Error> {
-        self.store.redis.step(&RELEASE).arg(&self.key).arg(&self.owner.0[..]).run().await
+    async fn release(&self) -> Result<bool, StoreError> {
+        Ok(self.store.redis.step(&RELEASE).arg(&self.key).arg(&self.owner.0[..]).run().await?)
     }
 
     /// Reads the clock rather than trust the renewing task, which may not have run since a pause.
@@ -259,7 +230,7 @@ impl Drop for Claim {
             background::spawn_on(&self.held.store.redis.runtime(), async move {
                 let store = &held.store;
                 if store.releases.deliver(store.lease, || held.release()).await.is_none() {
-                    store.events.emit(What::StoreFailed { operation: "release" });
+                    store.events.store_failed("release", StoreError::TimedOut);
                 }
                 drop(room);
             });

@@ -2,6 +2,7 @@ use std::{fmt, sync::Arc};
 
 use redis::RedisError;
 use staunch_core::{Class, Classify};
+use staunch_store::StoreError;
 
 /// Why a call to Redis failed. Its text never holds a password, a key or a value.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -90,6 +91,17 @@ impl Classify for Error {
             _ if self.refused => Class::Transient,
             // Even a refusal may follow an earlier sending whose reply was lost.
             _ => Class::Uncertain,
+        }
+    }
+}
+
+impl From<Error> for StoreError {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::OutOfMemory => Self::Full,
+            ErrorKind::Timeout => Self::TimedOut,
+            _ if error.may_have_applied() => Self::backend(error),
+            _ => Self::not_sent(error),
         }
     }
 }

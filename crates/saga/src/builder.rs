@@ -147,7 +147,12 @@ impl<I: Value, O: Outputs> SagaBuilder<I, O> {
         let definition = self.definition;
         definition.check().map_err(|error| error.of(definition.events.name()))?;
         let recoveries = Arc::new(Semaphore::new(RECOVERIES));
-        let shared = Arc::new(Shared { definition, store: Box::new(store), recoveries });
+        let shared = Arc::new(Shared {
+            definition,
+            store: Box::new(store),
+            writes: Default::default(),
+            recoveries,
+        });
         Ok(Saga { shared, outputs: PhantomData })
     }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use staunch_core::{BoxError, Class, Deadline, events::What};
 use staunch_store::{
     lease::{Renewal, keep},
-    wait::{Pauses, persist},
+    wait::Pauses,
 };
 use tokio::time::Instant;
 
@@ -49,7 +49,8 @@ impl<I: Value> Shared<I> {
     ) -> Result<Progress, Error> {
         let Record { id, input, progress, .. } = record;
         let renew = || async {
-            match self.store.renew(self.definition.name(), &id, held.lease).await {
+            let renew = self.store.renew(self.definition.name(), &id, held.lease);
+            match self.ask("renew", renew).await {
                 Ok(true) => Renewal::Renewed,
                 Ok(false) => Renewal::Refused,
                 Err(_) => Renewal::Failed,
@@ -191,7 +192,7 @@ impl<I: Value> Driver<'_, I> {
             let write = shared.store.write(definition.name(), self.id, self.lease.owner, entry);
             shared.ask("write", write)
         };
-        if !matches!(persist(self.lease.length, write).await, Ok(true)) {
+        if shared.writes.deliver(self.lease.length, write).await != Some(true) {
             return Err(Error::Unfinished);
         }
         if status != Status::Active {

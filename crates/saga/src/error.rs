@@ -3,6 +3,7 @@
 use std::fmt;
 
 use staunch_core::{BoxError, Class, Classify, Failure, Stop};
+use staunch_store::StoreError;
 
 /// The error of an action or an undo. `?` makes one from any error that has a [`Class`].
 #[derive(Debug)]
@@ -104,7 +105,7 @@ pub enum Error {
     NotParked,
     /// The store failed. A start may have been logged even so, and will then be picked up.
     #[error("the saga store failed")]
-    Store(#[source] BoxError),
+    Store(#[source] StoreError),
 }
 
 impl Classify for Error {

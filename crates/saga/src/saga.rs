@@ -2,12 +2,8 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use staunch_core::{BoxError, Deadline, deadline::within_current, events::What};
-use staunch_idempotency::Fingerprint;
-use staunch_store::{
-    background,
-    wait::{Pauses, persist},
-};
+use staunch_core::{BoxError, Deadline, deadline::within_current};
+use staunch_store::{Backlog, StoreError, background, fingerprint::Fingerprint, wait::Pauses};
 use tokio::{sync::Semaphore, task::JoinHandle};
 
 use crate::{
@@ -38,6 +34,8 @@ pub(crate) struct Shared<I> {
     pub definition: Definition<I>,
     pub store: Box<dyn Store>,
     pub recoveries: Arc<Semaphore>,
+    /// The writes to the log that are tried until the store takes them.
+    pub writes: Backlog,
 }
 
 impl<I: Value, O: Outputs> Saga<I, O> {
@@ -140,10 +138,10 @@ impl<I> Shared<I> {
         request: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, Error> {
         let reply = Deadline::after(self.definition.lease / 2).run(request).await;
-        reply.unwrap_or_else(|stop| Err(stop.into())).map_err(|error| {
-            self.definition.events.emit(What::StoreFailed { operation });
-            Error::Store(error)
-        })
+        let reply = reply.unwrap_or_else(|stop| Err(stop.into())).map_err(StoreError::backend);
+        reply
+            .inspect_err(|error| self.definition.events.store_failed(operation, error))
+            .map_err(Error::Store)
     }
 
     /// Logs the start, and says whether the ID was free. After a lost reply it looks whether the
@@ -153,13 +151,16 @@ impl<I> Shared<I> {
             || self.ask("create", self.store.create(self.definition.name(), record, held.lease));
         let error = match create().await {
             Ok(created) => return Ok(created),
+            Err(Error::Store(error)) if !error.may_have_applied() => {
+                return Err(Error::Store(error));
+            }
             Err(error) => error,
         };
         let again = || async {
             let is_ours = |found: Record| found.progress == record.progress;
             Ok::<_, Error>(create().await? || self.read(&record.id).await?.is_some_and(is_ours))
         };
-        persist(self.definition.lease / 10, again).await.map_err(|last| last.unwrap_or(error))
+        self.writes.deliver(self.definition.lease / 10, again).await.ok_or(error)
     }
 
     async fn read(&self, id: &str) -> Result<Option<Record>, Error> {

@@ -1,7 +1,7 @@
 //! Inputs and outputs: their types, and their bytes.
 
 use serde::{Serialize, de::DeserializeOwned};
-use staunch_idempotency::codec::{Codec, Serde};
+use staunch_store::codec::{Codec, Serde};
 
 /// The most bytes of an input or an output.
 const MAX_BYTES: usize = 1 << 20;

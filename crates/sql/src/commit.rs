@@ -6,8 +6,8 @@
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
-use staunch_core::{Class, Deadline, deadline::within_current, events::What};
-use staunch_store::{background, wait::persist};
+use staunch_core::{Class, Deadline, deadline::within_current};
+use staunch_store::background;
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
 use crate::{
@@ -62,9 +62,12 @@ impl<DB: Backend> Transaction<DB> {
             for Hook { work, even_in_doubt } in hooks {
                 if committed || (in_doubt && even_in_doubt) {
                     let hook = AssertUnwindSafe(work.into_inner()).catch_unwind();
-                    if !matches!(Deadline::after(HOOK_LIMIT).run(hook).await, Ok(Ok(()))) {
-                        database.events.emit(What::StoreFailed { operation: "after_commit" });
-                    }
+                    let cause = match Deadline::after(HOOK_LIMIT).run(hook).await {
+                        Ok(Ok(())) => continue,
+                        Ok(Err(_)) => "the hook panicked",
+                        Err(_) => "the hook ran out of time",
+                    };
+                    database.events.store_failed("after_commit", cause);
                 }
             }
         });
@@ -115,8 +118,12 @@ async fn commit<DB: Backend>(
     let committed = match &receipt {
         _ if database.mode.read_only => Some(false),
         Some(receipt) => {
-            let ask = || DB::committed(&database.primary.connections, receipt);
-            persist(database.commit_timeout.saturating_mul(3), ask).await.ok().flatten()
+            let (server, limit) = (&database.primary, database.commit_timeout);
+            let ask = || async {
+                let answer = timeout(limit, DB::committed(&server.connections, receipt)).await;
+                answer.unwrap_or(Err(sqlx::Error::PoolTimedOut))
+            };
+            server.lost_commits.deliver(limit.saturating_mul(3), ask).await.flatten()
         }
         // With no ID it wrote no row here, but it may have sent a NOTIFY or written a foreign table.
         None => None,

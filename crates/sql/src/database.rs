@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
 use staunch_core::events::{Emitter, Event, What};
-use staunch_store::Connections;
+use staunch_store::{Backlog, Connections};
 use tokio::sync::OnceCell;
 
 use crate::{Backend, Transaction, backend::Mode};
@@ -38,12 +38,18 @@ pub(crate) struct Server<DB: Backend> {
     pub connections: Connections<DB>,
     /// The server's own limit on a statement, which a deadline must not lengthen.
     pub own_limit: OnceCell<Option<Duration>>,
+    /// The questions about commits whose replies were lost.
+    pub lost_commits: Backlog,
 }
 
 impl<DB: Backend> Server<DB> {
     fn new(pool: Pool<DB>) -> Arc<Self> {
         let connect = if DB::IS_EMBEDDED { Connections::embedded } else { Connections::new };
-        Arc::new(Self { connections: connect(pool), own_limit: OnceCell::new() })
+        Arc::new(Self {
+            connections: connect(pool),
+            own_limit: OnceCell::new(),
+            lost_commits: Backlog::default(),
+        })
     }
 }
 

@@ -80,4 +80,4 @@ pub use staunch_retry::{
 pub use staunch_saga as saga;
 #[cfg(feature = "sql")]
 pub use staunch_sql as sql;
-pub use staunch_store::background::shutdown;
+pub use staunch_store::{StoreError, background::shutdown};

@@ -2,8 +2,9 @@
 
 use std::sync::LazyLock;
 
+use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinHandle};
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::Instrument;
 
 static TASKS: LazyLock<TaskTracker> = LazyLock::new(|| {
@@ -33,4 +34,20 @@ where
 /// it can take many minutes, so put a timeout around it.
 pub async fn shutdown() {
     TASKS.wait().await;
+}
+
+/// A task that runs for as long as this value lives, such as a purge. [`shutdown`] does not wait
+/// for it.
+#[derive(Debug, Default)]
+pub struct Daemon(Mutex<Option<AbortOnDropHandle<()>>>);
+
+impl Daemon {
+    /// Starts the task unless it is running. Call it at each use of the task's owner, which may
+    /// outlive the runtime that started the task.
+    pub fn keep_running<F: Future<Output = ()> + Send + 'static>(&self, task: impl FnOnce() -> F) {
+        let mut running = self.0.lock();
+        if running.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+            *running = Some(AbortOnDropHandle::new(tokio::spawn(task())));
+        }
+    }
 }

@@ -1,11 +1,16 @@
 //! What every part of staunch that talks to a server needs, written once.
 //!
-//! Users of staunch need only [`background::shutdown`], which is `staunch::shutdown`.
+//! `staunch` re-exports the few items that its users need.
 
 pub mod background;
 mod backlog;
+#[cfg(feature = "values")]
+pub mod codec;
 #[cfg(feature = "sql")]
 mod connections;
+mod error;
+#[cfg(feature = "values")]
+pub mod fingerprint;
 pub mod lease;
 #[cfg(feature = "postgres")]
 pub mod postgres;
@@ -16,3 +21,4 @@ pub mod wait;
 pub use backlog::Backlog;
 #[cfg(feature = "sql")]
 pub use connections::{Connections, HeldConnection};
+pub use error::StoreError;

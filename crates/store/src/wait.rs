@@ -1,9 +1,9 @@
-//! Waiting on a store: for another owner to finish, or for the store to come back.
+//! Polling a store for what another process will change.
 
 use std::time::Duration;
 
 use staunch_core::{Deadline, Stop, deadline::within_current};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
 /// Pauses between looks at something that another process will change. They grow by half each
 /// time, with jitter, so a short wait ends promptly and a long one adds little load.
@@ -35,31 +35,4 @@ impl Pauses {
         within_current(sleep(pause)).await?;
         Ok(true)
     }
-}
-
-/// Repeats bookkeeping, such as recording a result or releasing a lease, until it succeeds or
-/// `limit` passes. It ignores the caller's deadline. `step` must be safe to repeat.
-///
-/// # Errors
-/// The last error, or `None` if no try ended in time.
-pub async fn persist<T, E, F>(limit: Duration, mut step: impl FnMut() -> F) -> Result<T, Option<E>>
-where
-    F: Future<Output = Result<T, E>>,
-{
-    let started = Instant::now();
-    let mut pauses = Pauses::new(Duration::from_millis(50), Duration::from_secs(2), limit);
-    let mut last = None;
-    let tries = async {
-        loop {
-            match timeout(limit.saturating_sub(started.elapsed()), step()).await {
-                Ok(Ok(value)) => return Ok(value),
-                Ok(Err(error)) => last = Some(error),
-                Err(_) => {}
-            }
-            if pauses.pause().await != Ok(true) {
-                return Err(last.take());
-            }
-        }
-    };
-    Deadline::never().detach(tries).await
 }

@@ -164,8 +164,8 @@ fn on_redis(runtime: &Runtime) {
     );
     let empty = || runtime.block_on(server.execute(&["FLUSHALL"]));
     let loads = [
-        (first(100, 256, 20_000), Some(1.6)),
-        (replay(100, 256, 20_000), Some(1.6)),
+        (first(100, 256, 20_000), Some(1.5)),
+        (replay(100, 256, 20_000), None),
         (first(100, 1, 2000), Some(1.0 / 1.1)),
         (replay(100, 1, 2000), Some(1.0 / 1.1)),
         (first(10_000, 256, 2048), None),
@@ -194,7 +194,7 @@ fn on_redis(runtime: &Runtime) {
 fn on_cluster(runtime: &Runtime) {
     let mut table = Table::new("Idempotency on a Cluster of three");
     let loads = [
-        (first(100, 256, 10_000), None),
+        (first(100, 256, 10_000), Some(1.0)),
         (replay(100, 256, 10_000), None),
         (first(100, 1, 1000), None),
     ];
@@ -213,12 +213,18 @@ fn on_cluster(runtime: &Runtime) {
 
 fn on_postgres(runtime: &Runtime) {
     let mut table = Table::new("Idempotency on Postgres");
-    let loads =
-        [(first(100, 64, 1024), None), (replay(100, 64, 1024), None), (first(100, 1, 300), None)];
+    let loads = [
+        (first(100, 256, 5000), Some(5.0)),
+        (replay(100, 256, 5000), None),
+        (first(10_000, 256, 1024), None),
+        (first(100, 64, 2048), None),
+        (first(100, 8, 1024), None),
+        (first(100, 1, 300), Some(0.9)),
+    ];
     if !loads.iter().any(|(load, _)| table.wants(&load.name())) && !table.wants(RECORD_SIZE) {
         return;
     }
-    let server = runtime.block_on(Postgres::start());
+    let server = runtime.block_on(Postgres::start_with(&["fsync=on"]));
     let pool = runtime.block_on(PgPool::connect(&server.url())).unwrap();
     let execute =
         |sql: &'static str| _ = runtime.block_on(sqlx::raw_sql(sql).execute(&pool)).unwrap();

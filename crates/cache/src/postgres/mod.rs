@@ -11,7 +11,7 @@ pub use pgoutput::Row;
 use pgwire_replication::{
     Lsn, PgWireError, ReplicationClient, ReplicationConfig, ReplicationEvent,
 };
-use staunch_core::{SettingError, events::What};
+use staunch_core::SettingError;
 use tokio::time::{sleep, timeout};
 
 use crate::{Affected, Cache, Cacheable, StoreError};
@@ -42,7 +42,7 @@ impl PostgresChanges {
             let plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
             let fix = "it must be 1 to 63 lower-case letters, digits and underscores";
             SettingError::unless(plain && (1..=63).contains(&name.len()), setting, name, fix)
-                .map_err(StoreError::new)?;
+                .map_err(StoreError::backend)?;
         }
         let config = url::parse(url, slot, publication)?
             .with_status_interval(Duration::from_secs(1))
@@ -60,7 +60,7 @@ impl PostgresChanges {
         let (slot, publication) = (&self.config.slot, self.config.publication.names().concat());
         let published = format!("SELECT 1 FROM pg_publication WHERE pubname = '{publication}'");
         if session.value(&published).await?.is_none() {
-            return Err(StoreError::new(format_args!(
+            return Err(StoreError::backend(format!(
                 "there is no publication {publication}: run CREATE PUBLICATION {publication} FOR TABLE …"
             )));
         }
@@ -72,7 +72,7 @@ impl PostgresChanges {
             }
             Some(_) => {
                 let whose = "belongs to another database or plugin";
-                return Err(StoreError::new(format_args!("the slot {slot} {whose}")));
+                return Err(StoreError::backend(format!("the slot {slot} {whose}")));
             }
             None => {}
         }
@@ -93,7 +93,7 @@ impl fmt::Debug for PostgresChanges {
 }
 
 fn failed(error: PgWireError) -> StoreError {
-    StoreError::new(format_args!("PostgreSQL: {error}"))
+    StoreError::backend(format!("PostgreSQL: {error}"))
 }
 
 /// A replication connection that never starts streaming, and so can run SQL.
@@ -104,7 +104,7 @@ impl Session {
     async fn value(&mut self, sql: &str) -> Result<Option<String>, StoreError> {
         let rows = timeout(QUERY_TIMEOUT, self.0.simple_query(sql)).await;
         let rows =
-            rows.map_err(|_| StoreError::new("PostgreSQL did not answer"))?.map_err(failed)?;
+            rows.map_err(|_| StoreError::backend("PostgreSQL did not answer"))?.map_err(failed)?;
         let value = rows.into_iter().flatten().next().flatten();
         Ok(value.map(|value| String::from_utf8_lossy(&value).into_owned()))
     }
@@ -121,7 +121,7 @@ impl Session {
                 .filter_map(|id| Some(id.parse::<u64>().ok()? as u32))
                 .collect();
             let [_, first_unfinished, ref running @ ..] = ids[..] else {
-                return Err(StoreError::new("PostgreSQL sent an unreadable snapshot"));
+                return Err(StoreError::backend("PostgreSQL sent an unreadable snapshot"));
             };
             transactions
                 .retain(|id| id.wrapping_sub(first_unfinished) as i32 >= 0 || running.contains(id));
@@ -148,8 +148,8 @@ impl<V: Cacheable> Cache<V> {
         mut keys: impl FnMut(&Row<'_>) -> Affected,
     ) -> Infallible {
         loop {
-            if self.stream(&mut changes, &mut keys).await.is_err() {
-                self.0.telemetry.events.emit(What::StoreFailed { operation: "replication" });
+            if let Err(error) = self.stream(&mut changes, &mut keys).await {
+                self.0.telemetry.events.store_failed("replication", error);
                 sleep(RECONNECT_PAUSE).await;
             }
         }
@@ -180,7 +180,10 @@ impl<V: Cacheable> Cache<V> {
             let (mut stale, mut unknown) = (Affected::nothing(), false);
             let ready = std::iter::from_fn(|| log.recv().now_or_never());
             for event in std::iter::once(first).chain(ready).take(MESSAGES_AT_ONCE) {
-                match event.map_err(failed)?.ok_or_else(|| StoreError::new("the stream ended"))? {
+                match event
+                    .map_err(failed)?
+                    .ok_or_else(|| StoreError::backend("the stream ended"))?
+                {
                     ReplicationEvent::Begin { xid, .. } => {
                         in_transaction = true;
                         transactions.push(xid);
@@ -201,7 +204,9 @@ impl<V: Cacheable> Cache<V> {
                 }
             }
             if unknown {
-                self.0.telemetry.events.emit(What::StoreFailed { operation: "replica identity" });
+                let cause =
+                    "a change lacked a column that its key needs: set REPLICA IDENTITY FULL";
+                self.0.telemetry.events.store_failed("replica identity", cause);
             }
             session.until_visible(&mut transactions).await?;
             self.apply(stale, again).await;

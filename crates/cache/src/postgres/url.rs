@@ -10,7 +10,7 @@ pub(super) fn parse(
     publication: &str,
 ) -> Result<ReplicationConfig, StoreError> {
     let invalid =
-        || StoreError::new("the URL is not postgres://USER[:PASSWORD]@HOST[:PORT]/DATABASE");
+        || StoreError::backend("the URL is not postgres://USER[:PASSWORD]@HOST[:PORT]/DATABASE");
     let url = ::url::Url::parse(url).map_err(|_| invalid())?;
     if !matches!(url.scheme(), "postgres" | "postgresql") || url.username().is_empty() {
         return Err(invalid());
@@ -33,7 +33,7 @@ pub(super) fn parse(
             ("sslkey" | "ssl-key", path) => config.tls.client_key_pem_path = Some(path.into()),
             ("application_name", name) => config.application_name = Some(name.into()),
             (name, _) => {
-                return Err(StoreError::new(format_args!(
+                return Err(StoreError::backend(format!(
                     "the URL's parameter {name:?} is not supported"
                 )));
             }
@@ -49,6 +49,6 @@ fn ssl_mode(name: &str) -> Result<SslMode, StoreError> {
         "require" => SslMode::Require,
         "verify-ca" => SslMode::VerifyCa,
         "verify-full" => SslMode::VerifyFull,
-        _ => return Err(StoreError::new(format_args!("sslmode {name:?} is unknown"))),
+        _ => return Err(StoreError::backend(format!("sslmode {name:?} is unknown"))),
     })
 }

@@ -39,7 +39,7 @@ impl RedisTier {
 
 /// Building is no reader's concern, so it has the handle's timeout and no breaker.
 async fn patiently<T: FromRedisValue>(step: Step<'_>) -> Result<T, StoreError> {
-    step.run().await.map_err(StoreError::new)
+    step.run().await.map_err(StoreError::from)
 }
 
 #[async_trait]

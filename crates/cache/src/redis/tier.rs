@@ -6,10 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use staunch_breaker::Circuit;
-use staunch_core::{
-    Class,
-    events::{Emitter, What},
-};
+use staunch_core::{Class, events::Emitter};
 use staunch_redis::{
     ErrorKind, Redis, Script, Step,
     driver::{Cmd, FromRedisValue, cmd},
@@ -77,7 +74,7 @@ impl RedisTier {
     ) -> Result<T, StoreError> {
         let permit = (urgency == Urgency::Guarded).then(|| self.circuit.permit());
         let permit =
-            permit.transpose().map_err(|open| StoreError::new(format_args!("Redis: {open}")))?;
+            permit.transpose().map_err(|open| StoreError::not_sent(format!("Redis: {open}")))?;
         let limit = self.timeout * (1 + keys / KEYS_PER_TIMEOUT) as u32;
         let outcome = tokio::time::timeout(limit, call).await;
         // A full server still serves hits, and one bad key says nothing of the others.
@@ -90,7 +87,7 @@ impl RedisTier {
                 Ok(Some(_)) | Err(_) => permit.failure(&Class::Uncertain),
             }
         }
-        outcome.map_err(|_| StoreError::new(format_args!("Redis did not answer within {limit:?}")))
+        outcome.map_err(|_| StoreError::TimedOut)
     }
 
     pub async fn run<T: FromRedisValue>(
@@ -115,7 +112,7 @@ impl RedisTier {
         steps: Vec<Step<'_>>,
     ) -> Result<(), StoreError> {
         let replies: Replies<()> = self.run(urgency, keys, steps).await?;
-        replies.into_iter().collect::<Result<(), _>>().map_err(StoreError::new)
+        replies.into_iter().collect::<Result<(), _>>().map_err(StoreError::from)
     }
 
     /// Runs a step for each key, and gives `None` for those that failed.
@@ -127,8 +124,10 @@ impl RedisTier {
         let count = steps.len();
         let replies = self.run(Urgency::Guarded, count, steps).await.unwrap_or_default();
         // An outage is reported once, by the breaker. A refusal would otherwise go unseen.
-        if replies.iter().any(|reply| reply.as_ref().is_err_and(is_refusal)) {
-            self.events.emit(What::StoreFailed { operation });
+        if let Some(error) =
+            replies.iter().filter_map(|it| it.as_ref().err()).find(|it| is_refusal(it))
+        {
+            self.events.store_failed(operation, error);
         }
         let mut replies: Vec<_> = replies.into_iter().map(Result::ok).collect();
         replies.resize_with(count, || None);
@@ -181,7 +180,7 @@ impl SharedTier for RedisTier {
             }
         };
         let got = self.guard(Urgency::Guarded, keys.len(), call, |got| got.as_ref().err()).await?;
-        got.map_err(StoreError::new)
+        got.map_err(StoreError::from)
     }
 
     async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim> {
@@ -234,8 +233,8 @@ impl SharedTier for RedisTier {
     async fn clear(&self) -> Result<(), StoreError> {
         self.discard().await?;
         // During the first sweep an old lease can still become an entry behind the cursor.
-        self.sweep().await.map_err(StoreError::new)?;
-        self.sweep().await.map_err(StoreError::new)?;
+        self.sweep().await.map_err(StoreError::from)?;
+        self.sweep().await.map_err(StoreError::from)?;
         let step = self.step(&INVALIDATE, "").arg(&self.channel).arg(self.message(ALL_KEYS, ""));
         self.execute(Urgency::Insistent, 1, vec![step.wait_for_replicas(self.replicas)]).await
     }

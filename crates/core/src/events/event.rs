@@ -12,6 +12,8 @@ pub struct Event {
     pub source: std::sync::Arc<str>,
     /// What happened.
     pub what: What,
+    /// The store's own error, for [`What::StoreFailed`].
+    pub cause: Option<String>,
 }
 
 /// What an [`Event`] reports. Every `&'static str` is one of a few fixed words.
@@ -44,7 +46,7 @@ pub enum What {
     Settled { how: &'static str },
     /// A lease ran out or passed to another owner.
     LeaseLost,
-    /// A store did not carry out `operation`.
+    /// A store did not carry out `operation`. [`Event::cause`] says why.
     StoreFailed { operation: &'static str },
     /// A value of this many bytes was over the limit, and was not stored.
     TooLarge { bytes: usize },
@@ -128,7 +130,8 @@ impl fmt::Display for What {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.source.escape_debug(), self.what)
+        write!(f, "{}: {}", self.source.escape_debug(), self.what)?;
+        self.cause.iter().try_for_each(|cause| write!(f, ": {}", cause.escape_debug()))
     }
 }
 

@@ -110,13 +110,22 @@ impl Emitter {
 
     /// Reports what happened.
     pub fn emit(&self, what: What) {
-        shielded(|| trace::log(&self.name, &what));
+        self.report(what, None);
+    }
+
+    /// Reports that a store did not carry out `operation`, and why.
+    pub fn store_failed(&self, operation: &'static str, cause: impl fmt::Display) {
+        self.report(What::StoreFailed { operation }, Some(cause.to_string()));
+    }
+
+    fn report(&self, what: What, cause: Option<String>) {
+        shielded(|| trace::log(&self.name, &what, cause.as_deref()));
         let everywhere = match ANY_EVERYWHERE.load(Relaxed) {
             true => EVERYWHERE.read().clone(),
             false if self.listeners.0.is_none() => return,
             false => Listeners::default(),
         };
-        let event = Event { source: self.name.clone(), what };
+        let event = Event { source: self.name.clone(), what, cause };
         for listener in self.listeners.iter().chain(everywhere.iter()) {
             shielded(|| listener(&event));
         }

@@ -6,7 +6,7 @@ use super::{State, What};
 
 /// What an outage raises for every call is `DEBUG` or finer, so that it cannot flood the logs.
 /// Retries are `INFO`: the budget bounds them.
-pub(super) fn log(name: &str, what: &What) {
+pub(super) fn log(name: &str, what: &What, cause: Option<&str>) {
     let event = what.name_and_label().0;
     match what {
         What::Retry { call, attempt, delay, cause } => {
@@ -34,6 +34,6 @@ pub(super) fn log(name: &str, what: &What) {
         | What::LeaseLost
         | What::StoreFailed { .. }
         | What::TooLarge { .. }
-        | What::Unreadable => warn!(target: "staunch", name, event, "{what}"),
+        | What::Unreadable => warn!(target: "staunch", name, event, cause, "{what}"),
     }
 }

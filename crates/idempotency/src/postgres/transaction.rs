@@ -1,15 +1,17 @@
 //! A record written in the user's own transaction, which makes the effect happen exactly once.
 
-use std::marker::PhantomData;
+use std::{any::Any, marker::PhantomData, sync::Arc};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::PgConnection;
 use staunch_core::{SettingError, deadline::within_current};
+use staunch_store::postgres::Statements;
 
+use super::{PostgresStore, step::Session};
 use crate::codec::Serde;
 use crate::store::{Action, RecordId, Reply, State, Step, Token};
-use crate::{Error, Idempotency, Key, StoreError};
+use crate::{Error, Idempotency, Key, Store, StoreError};
 
 /// What [`Idempotency::claim_in`] found.
 #[derive(Debug)]
@@ -28,6 +30,7 @@ pub struct TransactionClaim<T> {
     idempotency: Idempotency,
     id: RecordId,
     claim: Step,
+    statements: Statements,
     result: PhantomData<fn(&T)>,
 }
 
@@ -60,14 +63,13 @@ impl Idempotency {
         transaction: &mut PgConnection,
         key: &Key,
     ) -> Result<InTransaction<T>, Error> {
-        let fix = "`claim_in` needs a `PostgresStore`, or other calls would not see its records";
-        SettingError::unless(
-            self.0.store.is_postgres(),
-            "store",
-            format_args!("another kind"),
-            fix,
-        )
-        .map_err(|error| Error::Setting(error.of(self.name())))?;
+        let Some(store) = as_postgres(&*self.0.store) else {
+            let fix =
+                "`claim_in` needs a `PostgresStore`, or other calls would not see its records";
+            let error = SettingError::new("store", format_args!("another kind"), fix);
+            return Err(Error::Setting(error.of(self.name())));
+        };
+        let statements = store.table.statements();
         let (id, settings) = (self.record_id(key)?, &self.0.settings);
         let claim = Step {
             owner: Token::random(),
@@ -76,7 +78,8 @@ impl Idempotency {
             action: Action::Claim { lease: settings.lease },
         };
         let limit = settings.max_wait.max(settings.store_timeout);
-        let reply = tokio::time::timeout(limit, super::apply(transaction, &id, &claim, None));
+        let mut session = Session(transaction, statements);
+        let reply = tokio::time::timeout(limit, session.apply(&id, &claim, None));
         let reply = within_current(reply).await.map_err(Error::Stopped)?;
         let record = match reply.map_err(|_| Error::InProgress)?? {
             Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
@@ -86,6 +89,7 @@ impl Idempotency {
                     idempotency,
                     id,
                     claim,
+                    statements,
                     result: PhantomData,
                 }));
             }
@@ -103,10 +107,18 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// Writes the result in the transaction that made the claim, and hands it back.
     pub async fn complete(self, transaction: &mut PgConnection, value: T) -> Result<T, Error> {
         let action = Action::Complete(self.idempotency.encode(&Serde, &value));
-        match super::apply(transaction, &self.id, &Step { action, ..self.claim }, None).await? {
+        let complete = Step { action, ..self.claim };
+        match Session(transaction, self.statements).apply(&self.id, &complete, None).await? {
             Reply::Applied => Ok(value),
             // The claim was rolled back or never in a transaction, and someone else has the key.
             Reply::Refused(_) => Err(Error::InProgress),
         }
     }
+}
+
+fn as_postgres(store: &dyn Store) -> Option<&PostgresStore> {
+    let store: &dyn Any = store;
+    let shared = || store.downcast_ref().map(Arc::<PostgresStore>::as_ref);
+    let erased = || as_postgres(store.downcast_ref::<Arc<dyn Store>>()?.as_ref());
+    store.downcast_ref().or_else(shared).or_else(erased)
 }

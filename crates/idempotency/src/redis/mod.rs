@@ -125,17 +125,6 @@ impl RedisStore {
     }
 }
 
-impl From<staunch_redis::Error> for StoreError {
-    fn from(error: staunch_redis::Error) -> Self {
-        match error.kind() {
-            ErrorKind::OutOfMemory => Self::Full,
-            ErrorKind::Timeout => Self::TimedOut,
-            _ if error.may_have_applied() => Self::backend(error),
-            _ => Self::not_sent(error),
-        }
-    }
-}
-
 fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }

@@ -142,11 +142,8 @@ fn a_value_that_would_come_back_different_is_not_stored() {
         Full { id: u8, cents: u8 },
         Twin { id: u8 },
     }
-    assert!(
-        Serde
-            .encode(&vec![Ambiguous::Small(1), Ambiguous::Large(300), Ambiguous::Bare { id: 1 }])
-            .is_ok()
-    );
+    assert!(Serde.encode(&vec![Ambiguous::Small(1), Ambiguous::Large(300)]).is_ok());
+    assert!(Serde.encode(&Ambiguous::Bare { id: 1 }).is_ok());
     assert!(Serde.encode(&vec![Ambiguous::Large(1)]).is_err());
     assert!(Serde.encode(&vec![Ambiguous::Full { id: 1, cents: 2 }]).is_err());
     assert!(Serde.encode(&Ambiguous::Twin { id: 1 }).is_err());

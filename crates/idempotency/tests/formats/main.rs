@@ -3,6 +3,7 @@
 mod codec;
 mod fingerprint;
 mod key;
+mod untagged;
 
 use rand::RngExt;
 use rand::rngs::StdRng;

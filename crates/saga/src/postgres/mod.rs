@@ -1,8 +1,12 @@
 //! The store on Postgres.
 
-use sqlx::{PgPool, Postgres, postgres::PgArguments, query, query::Query, query_as};
+use sqlx::{FromRow, PgPool, postgres::PgRow, query};
 use staunch_core::BoxError;
-use staunch_store::{Connections, postgres::Schema, sqlstate::has_code};
+use staunch_store::{
+    StoreError,
+    postgres::{Query, Schema, Table},
+    sqlstate::has_code,
+};
 
 use crate::store::{Claim, Entry, Lease, Owner, Record, Status, Store, async_trait};
 
@@ -12,7 +16,7 @@ const SCHEMA: Schema =
 /// Logs sagas in the table `staunch_sagas`. Clones share the pool.
 #[derive(Clone, Debug)]
 pub struct PostgresStore {
-    connections: Connections<Postgres>,
+    table: Table,
 }
 
 impl PostgresStore {
@@ -27,19 +31,17 @@ impl PostgresStore {
     /// Creates the table if it is missing, or upgrades it. If it is up to date, the role needs
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> sqlx::Result<Self> {
-        SCHEMA.migrate(&pool).await?;
-        Ok(Self { connections: Connections::new(pool) })
+        Ok(Self { table: Table::open(pool, &SCHEMA).await? })
     }
 
-    /// Runs a statement, and says how many rows it changed.
-    async fn change(&self, query: Query<'_, Postgres, PgArguments>) -> sqlx::Result<u64> {
-        Ok(self.connections.run(async |it| query.execute(it).await).await?.rows_affected())
+    /// Runs a statement that gives a row for each that it changed, and says how many there were.
+    async fn change(&self, query: Query<'_>) -> Result<u64, StoreError> {
+        Ok(self.table.fetch(query).await?.len() as u64)
     }
 }
 
-type Row = (String, String, Vec<u8>, String, Option<String>);
-
-fn record((id, status, input, progress, reason): Row) -> Result<Record, BoxError> {
+fn record(row: &PgRow) -> Result<Record, BoxError> {
+    let (id, status, input, progress, reason): (_, &str, _, _, _) = FromRow::from_row(row)?;
     let known = [Status::Active, Status::Parked, Status::Done, Status::Undone];
     let status = known.into_iter().find(|known| known.name() == status);
     Ok(Record {
@@ -66,12 +68,8 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, saga: &str, id: &str) -> Result<Option<Record>, BoxError> {
-        let read = query_as(include_str!("read.sql")).bind(saga).bind(id);
-        self.connections
-            .run(async |it| read.fetch_optional(it).await)
-            .await?
-            .map(record)
-            .transpose()
+        let read = query(include_str!("read.sql")).bind(saga).bind(id);
+        self.table.fetch(read).await?.first().map(record).transpose()
     }
 
     async fn write(
@@ -99,7 +97,7 @@ impl Store for PostgresStore {
         lease: Lease,
     ) -> Result<Option<Record>, BoxError> {
         let claim = |sql: &'static str| {
-            query_as(sql).bind(saga).bind(lease.owner.0).bind(lease.length.as_secs_f64())
+            query(sql).bind(saga).bind(lease.owner.0).bind(lease.length.as_secs_f64())
         };
         let one =
             |id, status: Status| claim(include_str!("claim.sql")).bind(id).bind(status.name());
@@ -108,9 +106,9 @@ impl Store for PostgresStore {
             Claim::Abandoned(id) => one(id, Status::Active),
             Claim::Parked(id) => one(id, Status::Parked),
         };
-        match self.connections.run(async |it| claim.fetch_optional(it).await).await {
+        match self.table.fetch(claim).await {
             Err(error) if lost_race(&error) => Ok(None),
-            row => row?.map(record).transpose(),
+            rows => rows?.first().map(record).transpose(),
         }
     }
 
@@ -120,9 +118,9 @@ impl Store for PostgresStore {
         after: &str,
         limit: u32,
     ) -> Result<Vec<(String, Option<String>)>, BoxError> {
-        let page = query_as(include_str!("parked.sql")).bind(saga).bind(after);
+        let page = query(include_str!("parked.sql")).bind(saga).bind(after);
         let page = page.bind(i64::from(limit));
-        Ok(self.connections.run(async |it| page.fetch_all(it).await).await?)
+        Ok(self.table.fetch(page).await?.iter().map(FromRow::from_row).collect::<Result<_, _>>()?)
     }
 
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError> {
@@ -132,6 +130,6 @@ impl Store for PostgresStore {
 }
 
 /// Where the default isolation is stricter than READ COMMITTED, the loser of a race gets an error.
-fn lost_race(error: &sqlx::Error) -> bool {
-    has_code(error, "40001")
+fn lost_race(error: &StoreError) -> bool {
+    error.downcast_ref().is_some_and(|error| has_code(error, "40001"))
 }

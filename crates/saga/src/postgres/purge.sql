@@ -7,3 +7,4 @@ WHERE saga = $1 AND id = ANY (ARRAY(
     LIMIT $2
     FOR UPDATE SKIP LOCKED
 ))
+RETURNING 1

@@ -2,9 +2,9 @@
 
 use serde::ser::{self, Serialize};
 
+use super::KeyError;
 use super::form::{Form, Ignored, Open};
 use super::json;
-use crate::KeyError;
 
 pub(super) const SET_MARK: &str = "$staunch::Set";
 

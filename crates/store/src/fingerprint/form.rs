@@ -1,7 +1,7 @@
 //! The canonical form, which docs/stored-formats.md specifies. Stored records hold its hashes, so
 //! no byte of it may ever change.
 
-use crate::KeyError;
+use super::KeyError;
 
 /// As deep as serde_json reads. It also bounds how often sorting can move a byte.
 pub(crate) const MAX_DEPTH: usize = 128;

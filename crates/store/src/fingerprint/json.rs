@@ -1,7 +1,7 @@
 //! JSON text to canonical form. serde_json cannot do this: it rounds long numbers to doubles.
 
+use super::KeyError;
 use super::form::{Form, Ignored};
-use crate::KeyError;
 
 pub(super) fn write(
     text: &[u8],

@@ -1,5 +1,6 @@
 //! Fingerprints: SHA-256 over a canonical form of a request.
 
+mod error;
 mod form;
 mod json;
 mod value;
@@ -10,7 +11,7 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
-use crate::KeyError;
+pub use error::KeyError;
 pub(crate) use form::MAX_DEPTH;
 use form::{Form, Ignored};
 
@@ -19,12 +20,11 @@ const MAX_SPARE_BYTES: usize = 32 << 10;
 /// What a request says, in 32 bytes. Map order and spacing do not change it; any digit does.
 ///
 /// ```
-/// use staunch_idempotency::Fingerprint;
-///
+/// # use staunch_store::fingerprint::{Fingerprint, KeyError};
 /// let text = Fingerprint::of_json(r#"{ "to": "ada", "cents": 250 }"#)?;
 /// let value = Fingerprint::of(&serde_json::json!({ "cents": 250, "to": "ada" }))?;
 /// assert_eq!(text, value);
-/// # Ok::<(), staunch_idempotency::KeyError>(())
+/// # Ok::<(), KeyError>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Fingerprint([u8; 32]);
@@ -74,17 +74,16 @@ impl fmt::Debug for Fingerprint {
     }
 }
 
-/// Takes fingerprints that leave out fields which change from one try to the next.
+/// Takes fingerprints that leave out fields which change from one try to the next. Make a key from
+/// one with `Key::once_per_id_with`.
 ///
 /// ```
-/// use staunch_idempotency::{Fingerprinter, Key};
-///
+/// # use staunch_store::fingerprint::{Fingerprinter, KeyError};
 /// let stable = Fingerprinter::new().ignore("timestamp").ignore("meta.nonce");
 /// let first = stable.of_json(r#"{"cents": 250, "timestamp": 1, "meta": {"nonce": "a"}}"#)?;
 /// let again = stable.of_json(r#"{"cents": 250, "timestamp": 2, "meta": {"nonce": "b"}}"#)?;
 /// assert_eq!(first, again);
-/// let key = Key::once_per_id_with("order-17", first)?;
-/// # Ok::<(), staunch_idempotency::KeyError>(())
+/// # Ok::<(), KeyError>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Fingerprinter {

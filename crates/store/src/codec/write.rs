@@ -1,24 +1,33 @@
 //! Values to the stored format.
 
+use std::any::type_name;
+
 use serde::ser::{self, Serialize};
 
-use super::{CodecError, tag};
+use super::{CodecError, tag, untagged::Parts};
 use crate::fingerprint::MAX_DEPTH;
 
 type Result<T = ()> = std::result::Result<T, CodecError>;
 
 pub(super) struct Writer {
     pub(super) bytes: Vec<u8>,
-    /// A sum over the types met, in any order. It is not stored, so types may be renamed or
-    /// widened. It tells apart variants of an untagged enum that write the same bytes.
+    /// A sum over the types met, in any order. It is not stored, so types may be renamed
+    /// or widened. It tells apart variants of an untagged enum that write the same bytes.
     pub(super) types: u64,
+    pub(super) parts: Option<Parts>,
     depth: usize,
 }
 
-pub(super) fn write<T: Serialize>(value: &T, capacity: usize) -> Result<Writer> {
-    let mut writer = Writer { bytes: Vec::with_capacity(capacity), types: 0, depth: 0 };
+pub(super) fn write<T: Serialize>(value: &T, capacity: usize, with_parts: bool) -> Result<Writer> {
+    let (bytes, parts) = (Vec::with_capacity(capacity), with_parts.then(Parts::default));
+    let mut writer = Writer { bytes, types: 0, parts, depth: 0 };
     writer.bytes.push(tag::VERSION);
-    value.serialize(&mut writer)?;
+    // The variant of a bare enum can be compared, but not that of one in a `Box` or an `Arc`.
+    if type_name::<T>().ends_with('>') {
+        writer.part(value)
+    } else {
+        value.serialize(&mut writer)
+    }?;
     Ok(writer)
 }
 
@@ -27,6 +36,31 @@ impl Writer {
     fn note_type(&mut self, name: &str) {
         let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         self.types = self.types.wrapping_add(name.bytes().fold(0xcbf2_9ce4_8422_2325, fnv));
+    }
+
+    #[inline]
+    fn part<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
+        let (start, outer) = (self.bytes.len(), self.parts.as_mut().map(Parts::begin));
+        value.serialize(&mut *self)?;
+        if let Some((parts, outer)) = self.parts.as_mut().zip(outer) {
+            parts.end(type_name::<T>(), start..self.bytes.len(), outer);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn unnamed_field<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
+        self.field("", value)
+    }
+
+    #[inline]
+    fn field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Result {
+        let start = self.bytes.len();
+        self.part(value)?;
+        if let Some(parts) = &mut self.parts {
+            parts.add_field(name, start..self.bytes.len());
+        }
+        Ok(())
     }
 
     #[inline]
@@ -156,7 +190,7 @@ impl ser::Serializer for &mut Writer {
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result {
         self.note_type("Some");
-        value.serialize(self.open(tag::SOME)?)?;
+        self.open(tag::SOME)?.part(value)?;
         self.depth -= 1;
         Ok(())
     }
@@ -181,7 +215,7 @@ impl ser::Serializer for &mut Writer {
         value: &T,
     ) -> Result {
         self.note_type(name);
-        value.serialize(self)
+        self.part(value)
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -191,12 +225,20 @@ impl ser::Serializer for &mut Writer {
         variant: &'static str,
         value: &T,
     ) -> Result {
-        value.serialize(self.variant(name, variant)?)?;
+        self.variant(name, variant)?.part(value)?;
         self.close(1)
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result<Self> {
         self.open(tag::LIST)
+    }
+
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result {
+        // Nothing else tells two empty lists apart.
+        self.note_type(type_name::<I>());
+        self.open(tag::LIST)?;
+        items.into_iter().try_for_each(|item| self.part(&item))?;
+        self.close(1)
     }
 
     fn serialize_tuple(self, _: usize) -> Result<Self> {
@@ -222,6 +264,18 @@ impl ser::Serializer for &mut Writer {
         self.open(tag::MAP)
     }
 
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        entries: I,
+    ) -> Result {
+        self.note_type(type_name::<I>());
+        self.open(tag::MAP)?;
+        entries
+            .into_iter()
+            .try_for_each(|(key, value)| self.part(&key).and_then(|()| self.part(&value)))?;
+        self.close(1)
+    }
+
     fn serialize_struct(self, name: &'static str, _: usize) -> Result<Self> {
         self.note_type(name);
         self.open(tag::MAP)
@@ -239,7 +293,7 @@ impl ser::Serializer for &mut Writer {
 }
 
 macro_rules! members {
-    ($trait:ident, closes $levels:literal, $($method:ident($($name:ident)?)),+) => {
+    ($trait:ident, closes $levels:literal, $($method:ident($($name:ident)?) = $write:expr),+) => {
         impl ser::$trait for &mut Writer {
             type Ok = ();
             type Error = CodecError;
@@ -247,7 +301,7 @@ macro_rules! members {
             $(#[inline]
             fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Result {
                 $($name.serialize(&mut **self)?;)?
-                value.serialize(&mut **self)
+                $write(self, $($name,)? value)
             })+
 
             fn end(self) -> Result {
@@ -257,10 +311,10 @@ macro_rules! members {
     };
 }
 
-members!(SerializeSeq, closes 1, serialize_element());
-members!(SerializeTuple, closes 1, serialize_element());
-members!(SerializeTupleStruct, closes 1, serialize_field());
-members!(SerializeTupleVariant, closes 2, serialize_field());
-members!(SerializeMap, closes 1, serialize_key(), serialize_value());
-members!(SerializeStruct, closes 1, serialize_field(name));
-members!(SerializeStructVariant, closes 2, serialize_field(name));
+members!(SerializeSeq, closes 1, serialize_element() = Writer::part);
+members!(SerializeTuple, closes 1, serialize_element() = Writer::unnamed_field);
+members!(SerializeTupleStruct, closes 1, serialize_field() = Writer::part);
+members!(SerializeTupleVariant, closes 2, serialize_field() = Writer::part);
+members!(SerializeMap, closes 1, serialize_key() = Writer::part, serialize_value() = Writer::part);
+members!(SerializeStruct, closes 1, serialize_field(name) = Writer::field);
+members!(SerializeStructVariant, closes 2, serialize_field(name) = Writer::field);

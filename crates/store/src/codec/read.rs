@@ -8,13 +8,14 @@ use crate::fingerprint::MAX_DEPTH;
 
 type Result<T> = std::result::Result<T, CodecError>;
 
-pub(super) fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+/// Also says whether any part went through serde's buffer, as an untagged enum does.
+pub(super) fn read<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, bool)> {
     let Some((&tag::VERSION, rest)) = bytes.split_first() else {
         return Err(CodecError::new("it was stored by another codec, or by a later release"));
     };
-    let mut reader = Reader { rest, depth: 0 };
+    let mut reader = Reader { rest, depth: 0, was_buffered: false };
     let value = T::deserialize(&mut reader)?;
-    if reader.rest.is_empty() { Ok(value) } else { Err(damaged()) }
+    if reader.rest.is_empty() { Ok((value, reader.was_buffered)) } else { Err(damaged()) }
 }
 
 #[cold]
@@ -25,6 +26,7 @@ fn damaged() -> CodecError {
 struct Reader<'de> {
     rest: &'de [u8],
     depth: usize,
+    was_buffered: bool,
 }
 
 impl<'de> Reader<'de> {
@@ -72,37 +74,7 @@ impl<'de> Reader<'de> {
         str::from_utf8(self.sized()?).map_err(|_| damaged())
     }
 
-    fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        if self.depth == MAX_DEPTH {
-            return Err(damaged());
-        }
-        self.depth += 1;
-        let value = read(self);
-        self.depth -= 1;
-        value
-    }
-
-    fn until_end<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let value = self.nested(read)?;
-        if self.array()? == [tag::END] { Ok(value) } else { Err(damaged()) }
-    }
-}
-
-/// The methods for types that are not optional.
-macro_rules! required {
-    ($($method:ident($($unused:ty),*))*) => {$(
-        #[inline]
-        fn $method<V: Visitor<'de>>(self, $(_: $unused,)* visitor: V) -> Result<V::Value> {
-            self.skip_some();
-            self.deserialize_any(visitor)
-        }
-    )*};
-}
-
-impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
-    type Error = CodecError;
-
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+    fn value<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value> {
         let [tag] = self.array()?;
         match tag {
             tag::SMALL.. => visitor.visit_u64((tag - tag::SMALL).into()),
@@ -136,9 +108,45 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
         }
     }
 
+    fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.depth == MAX_DEPTH {
+            return Err(damaged());
+        }
+        self.depth += 1;
+        let value = read(self);
+        self.depth -= 1;
+        value
+    }
+
+    fn until_end<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let value = self.nested(read)?;
+        if self.array()? == [tag::END] { Ok(value) } else { Err(damaged()) }
+    }
+}
+
+/// The methods for types that are not optional.
+macro_rules! required {
+    ($($method:ident($($unused:ty),*))*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $(_: $unused,)* visitor: V) -> Result<V::Value> {
+            self.skip_some();
+            self.value(visitor)
+        }
+    )*};
+}
+
+impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
+    type Error = CodecError;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        // A JSON value asks for anything too, and holds no enum of the user's.
+        self.was_buffered |= !std::any::type_name::<V>().starts_with("serde_json::");
+        self.value(visitor)
+    }
+
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         if self.at(tag::NONE) || self.at(tag::SOME) {
-            self.deserialize_any(visitor)
+            self.value(visitor)
         } else {
             // The field has become optional since it was stored.
             self.nested(|reader| visitor.visit_some(reader))
@@ -152,7 +160,7 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'de> {
     ) -> Result<V::Value> {
         // serde_json's `RawValue` writes itself as a struct and asks for a newtype.
         if name == "$serde_json::private::RawValue" {
-            self.deserialize_any(visitor)
+            self.value(visitor)
         } else {
             visitor.visit_newtype_struct(self)
         }

@@ -5,6 +5,7 @@
 //! themselves cannot read untagged enums, flattened structs or `serde_json::Value`.
 
 mod read;
+mod untagged;
 mod write;
 
 use std::fmt::Display;
@@ -12,15 +13,15 @@ use std::mem::discriminant;
 
 use bytes::Bytes;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Expected, Unexpected};
 
-use crate::Fingerprint;
+use crate::fingerprint::Fingerprint;
 
 /// Turns results into the bytes that a record keeps. [`Serde`] is the default; write another for
 /// a type that serde cannot describe, or that already is bytes.
 pub trait Codec<T> {
     /// An error means that the work ran and its result cannot be stored: the first caller still
-    /// gets the value, and duplicates get [`Error::Unreplayable`](crate::Error::Unreplayable).
+    /// gets the value, and duplicates get `Error::Unreplayable`.
     fn encode(&self, value: &T) -> Result<Bytes, CodecError>;
 
     /// Reads what [`encode`](Self::encode) wrote, perhaps in an earlier release.
@@ -47,7 +48,7 @@ impl Serde {
     /// Encodes without reading back, for staunch's own types, which are known to.
     #[doc(hidden)]
     pub fn encode_plain(value: &impl Serialize, size_hint: usize) -> Result<Bytes, CodecError> {
-        Ok(write::write(value, size_hint)?.bytes.into_boxed_slice().into())
+        Ok(write::write(value, size_hint, false)?.bytes.into_boxed_slice().into())
     }
 }
 
@@ -55,9 +56,14 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
     fn encode(&self, value: &T) -> Result<Bytes, CodecError> {
         // The type decides what it reads back: an untagged enum takes the first variant that fits.
         // Only now, with the first value at hand, can a difference be seen.
-        let first = write::write(value, 256)?;
-        let replay: T = read::read(&first.bytes)?;
-        let second = write::write(&replay, first.bytes.len())?;
+        let first = write::write(value, 256, false)?;
+        let (replay, was_buffered): (T, _) = read::read(&first.bytes)?;
+        let second = write::write(&replay, first.bytes.len(), was_buffered)?;
+        if second.parts.is_some_and(|parts| parts.any_is_ambiguous::<T>(&second.bytes)) {
+            return Err(CodecError::new(
+                "it holds an untagged enum with two variants that are stored alike",
+            ));
+        }
         // The bytes of hash maps and sets come in any order.
         let same_content =
             || Fingerprint::of(value).is_ok_and(|f| Fingerprint::of(&replay) == Ok(f));
@@ -71,7 +77,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
     }
 
     fn decode(&self, bytes: Bytes) -> Result<T, CodecError> {
-        read::read(&bytes)
+        Ok(read::read(&bytes)?.0)
     }
 }
 
@@ -97,15 +103,31 @@ impl serde::ser::Error for CodecError {
 }
 
 impl serde::de::Error for CodecError {
-    fn custom<T: Display>(_: T) -> Self {
+    fn custom<T: Display>(message: T) -> Self {
+        untagged::note_message(&message);
         Self::new("its Deserialize impl rejects it")
     }
 
-    fn invalid_type(_: serde::de::Unexpected<'_>, expected: &dyn serde::de::Expected) -> Self {
+    fn invalid_value(met: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        match met {
+            // This is how a string refuses bytes that are not text.
+            Unexpected::Bytes(_) => Self::invalid_type(met, expected),
+            _ => Self::custom(""),
+        }
+    }
+
+    fn invalid_type(met: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        untagged::note_unexpected(met, expected);
         Self(format!("its type expects {expected} where something else was stored"))
     }
 
+    fn unknown_field(_: &str, known: &'static [&'static str]) -> Self {
+        untagged::note_unknown_field(known.len());
+        Self::new("its type denies a field that was stored")
+    }
+
     fn missing_field(field: &'static str) -> Self {
+        untagged::note_missing(field);
         Self(format!("its type needs the field `{field}`, which was not stored"))
     }
 }

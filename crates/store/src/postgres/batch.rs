@@ -1,0 +1,195 @@
+//! A bounded queue whose steps share statements.
+//!
+//! Only so many statements of one kind have a turn at a time. A step that finds a turn free is sent
+//! alone, by its caller. The others wait, and all go in one statement when a turn ends.
+
+use std::{collections::VecDeque, fmt, pin::pin, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
+use tokio::{runtime::Handle, sync::oneshot, time::timeout};
+
+use super::{Query, Table};
+use crate::StoreError;
+
+/// The server works on one statement while this process reads the other's reply.
+const TURNS: usize = 2;
+/// A statement that waits for a lock, or on a silent socket, goes on without its turn.
+const LONGEST_TURN: Duration = Duration::from_millis(50);
+const MOST_IN_STATEMENT: usize = 256;
+/// More than a server can answer within a step's time limit.
+const MOST_WAITING: usize = 250_000;
+
+/// The queue for steps of type `S`.
+pub struct Batcher<S: Send + 'static> {
+    table: Table,
+    statement: fn(&[S]) -> Query<'static>,
+    state: Mutex<State<S>>,
+}
+
+struct State<S: Send + 'static> {
+    waiting: VecDeque<Waiting<S>>,
+    turns_taken: usize,
+}
+
+struct Waiting<S: Send + 'static> {
+    /// Whoever takes this first, its caller or a statement, decides whether it is sent.
+    step: Arc<Mutex<Option<S>>>,
+    reply: Reply<S>,
+}
+
+type Reply<S> = oneshot::Sender<Result<Joined<S>, StoreError>>;
+
+/// What came of joining the queue.
+#[derive(Debug)]
+pub enum Joined<S: Send + 'static> {
+    /// Nobody was waiting, so the caller sends its step itself.
+    First(Turn<S>),
+    /// The step was sent, and this is its row.
+    Answered(PgRow),
+    /// The shared statement was refused, perhaps for another step's sake, and did nothing. The
+    /// caller sends its step itself.
+    Refused,
+}
+
+/// The right to have a statement under way.
+#[derive(Debug)]
+pub struct Turn<S: Send + 'static>(Arc<Batcher<S>>);
+
+impl<S: Send + 'static> Batcher<S> {
+    /// `statement` must give one row for each step, in order, and wait only briefly for any lock.
+    pub fn new(table: Table, statement: fn(&[S]) -> Query<'static>) -> Arc<Self> {
+        let state = Mutex::new(State { waiting: VecDeque::new(), turns_taken: 0 });
+        Arc::new(Self { table, statement, state })
+    }
+
+    /// Takes a turn, or else waits for a statement to carry `step`. If `patience` ends first, the
+    /// step is withdrawn.
+    ///
+    /// # Errors
+    /// [`StoreError::NotSent`] if it was withdrawn or the queue is full, or the statement's error.
+    pub async fn join(
+        self: &Arc<Self>,
+        step: impl FnOnce() -> S,
+        patience: impl Future<Output = ()>,
+    ) -> Result<Joined<S>, StoreError> {
+        let (step, mut answer) = {
+            let mut state = self.state.lock();
+            while state.waiting.pop_front_if(|it| it.reply.is_closed()).is_some() {}
+            let has_turn = state.turns_taken < TURNS;
+            if has_turn && state.waiting.is_empty() {
+                state.turns_taken += 1;
+                return Ok(Joined::First(Turn(self.clone())));
+            } else if state.waiting.len() >= MOST_WAITING {
+                return Err(StoreError::not_sent("too many steps are waiting for Postgres"));
+            }
+            let (step, (reply, answer)) = (Arc::new(Mutex::new(Some(step()))), oneshot::channel());
+            state.waiting.push_back(Waiting { step: step.clone(), reply });
+            drop(state);
+            if has_turn {
+                tokio::spawn(self.clone().send_waiting());
+            }
+            (step, answer)
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = &mut answer => answer,
+            () = patience => {
+                if step.lock().take().is_some() {
+                    return Err(StoreError::not_sent(sqlx::Error::PoolTimedOut));
+                }
+                answer.await
+            }
+        };
+        answer.unwrap_or_else(|_| {
+            Err(StoreError::backend("the runtime that sent the step has stopped"))
+        })
+    }
+
+    async fn send_waiting(self: Arc<Self>) {
+        let Some(turn) = self.turn_for_waiting() else { return };
+        // Steps are taken only once there is a connection, so that until then they can leave.
+        let connection = self.table.connection().await;
+        let (steps, mut replies) = self.take_waiting();
+        let rows = match connection {
+            _ if steps.is_empty() => return,
+            Err(error) => Err(error),
+            Ok(mut connection) => {
+                let rows = self.table.statements().fetch(&mut connection, (self.statement)(&steps));
+                let all_have_left = async {
+                    for reply in &mut replies {
+                        reply.closed().await;
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    rows = turn.during(rows) => rows.map_err(|it| connection.failed(it.into())),
+                    () = all_have_left => return,
+                }
+            }
+        };
+        let mut rows = rows.map(Vec::into_iter);
+        for reply in replies {
+            let _ = reply.send(match &mut rows {
+                Ok(rows) => rows.next().map(Joined::Answered).ok_or(StoreError::Unreadable),
+                Err(error) if was_rolled_back(error) => Ok(Joined::Refused),
+                Err(error) => Err(error.clone()),
+            });
+        }
+    }
+
+    fn turn_for_waiting(self: &Arc<Self>) -> Option<Turn<S>> {
+        let mut state = self.state.lock();
+        (state.turns_taken < TURNS && !state.waiting.is_empty()).then(|| {
+            state.turns_taken += 1;
+            Turn(self.clone())
+        })
+    }
+
+    fn take_waiting(&self) -> (Vec<S>, Vec<Reply<S>>) {
+        let mut state = self.state.lock();
+        let wanted =
+            std::iter::from_fn(|| state.waiting.pop_front()).filter(|it| !it.reply.is_closed());
+        wanted
+            .filter_map(|it| Some((it.step.lock().take()?, it.reply)))
+            .take(MOST_IN_STATEMENT)
+            .unzip()
+    }
+}
+
+/// Whether the server took the statement back, and kept the connection.
+fn was_rolled_back(error: &StoreError) -> bool {
+    let refusal = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+    let refusal = refusal.and_then(|it| it.try_downcast_ref::<PgDatabaseError>());
+    error.may_have_applied() && refusal.is_some_and(|it| it.severity() == PgSeverity::Error)
+}
+
+impl<S: Send + 'static> Turn<S> {
+    /// Runs `work`, and ends the turn when it ends or has taken too long.
+    pub async fn during<F: Future>(self, work: F) -> F::Output {
+        let mut work = pin!(work);
+        if let Ok(output) = timeout(LONGEST_TURN, &mut work).await {
+            return output;
+        }
+        drop(self);
+        work.await
+    }
+}
+
+impl<S: Send + 'static> Drop for Turn<S> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.turns_taken -= 1;
+        let has_waiting = !state.waiting.is_empty();
+        drop(state);
+        if has_waiting && let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(self.0.clone().send_waiting());
+        }
+    }
+}
+
+impl<S: Send> fmt::Debug for Batcher<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batcher").field("waiting", &self.state.lock().waiting.len()).finish()
+    }
+}
