@@ -13,7 +13,6 @@ use staunch_core::{
     events::{Emitter, What},
 };
 use tokio::{runtime::Handle, sync::Semaphore, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Builder, Cacheable, Error, HotKey, Stats,
@@ -48,7 +47,8 @@ pub(crate) struct Inner<V> {
     /// An entry tells the tracker of its reads this many at a time, to spare it the lock.
     reads_per_count: u32,
     pub runtime: Handle,
-    pub listening: OnceLock<AbortOnDropHandle<()>>,
+    /// Owns the task that hears other processes, and starts it again if its runtime has stopped.
+    pub keep_listening: OnceLock<Box<dyn Fn() + Send + Sync>>,
     hot: Mutex<Tracker>,
 }
 
@@ -165,7 +165,7 @@ impl<V: Cacheable> Inner<V> {
             admitted_loads: Semaphore::new(max_loads + MAX_WAITING_LOADS),
             reads_per_count: (settings.hot_threshold / 64).clamp(1, 16).next_power_of_two(),
             runtime: Handle::current(),
-            listening: OnceLock::new(),
+            keep_listening: OnceLock::new(),
             hot: Mutex::new(Tracker::new(settings.hot_threshold, Instant::now())),
             settings,
             shared,

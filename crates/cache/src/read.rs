@@ -69,6 +69,7 @@ impl<V: Cacheable> Inner<V> {
         let longest = keys.iter().map(|key| key.len()).max().unwrap_or(0);
         let fix = "a key holds at most 1,024 bytes";
         SettingError::unless(longest <= MAX_KEY_BYTES, "key.len()", longest, fix)?;
+        self.keep_listening.get().inspect(|keep_listening| keep_listening());
         let started = Instant::now();
         let limit = Deadline::at(started + self.settings.timeout);
         let resolving =

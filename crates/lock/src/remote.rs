@@ -10,7 +10,7 @@ use staunch_core::{
     deadline::within_current,
     events::{Emitter, What},
 };
-use staunch_redis::{Redis, Script, key};
+use staunch_redis::{Redis, Script, driver::cmd, key};
 use staunch_store::{
     Backlog, StoreError, background,
     lease::{self, Owner, Renewal},
@@ -23,7 +23,10 @@ use tokio::{
 
 use crate::Error;
 
-static ACQUIRE: Script = Script::new(2, include_str!("acquire.lua"));
+static ACQUIRE: Script =
+    Script::new(2, concat!(include_str!("fence.lua"), include_str!("acquire.lua")))
+        .without_waiting_for_moves();
+static NEXT_FENCE: Script = Script::new(1, concat!(include_str!("fence.lua"), "return next_fence"));
 static RENEW: Script = Script::new(1, include_str!("renew.lua"));
 static RELEASE: Script = Script::new(1, include_str!("release.lua"));
 
@@ -85,6 +88,7 @@ impl Store {
     }
 
     async fn try_acquire(self: &Arc<Self>, name: &str) -> Result<Option<(u64, Claim)>, Error> {
+        self.redis.ready().await.map_err(|error| Error::Store(error.into()))?;
         let shard = if self.redis.is_cluster() { fnv1a(name) % SHARDS } else { 0 };
         let (tag, last_fence) = &SHARD_KEYS[shard as usize];
         let held = Arc::new(HeldLease {
@@ -94,12 +98,10 @@ impl Store {
             safe_until: Mutex::new(None),
             ended: Notify::new(),
         });
-        let step = self.redis.step(&ACQUIRE).arg(&held.key).arg(last_fence);
-        let step = step.arg(&held.owner.0[..]).arg(self.lease_millis());
         // Made before the step is sent, so that it cleans up if this future is dropped.
         let mut claim = Claim { held, may_hold: true };
         let asked_at = Instant::now();
-        match step.wait_for_replicas(self.replicas).run().await {
+        match claim.held.take(last_fence).await {
             Ok(Some(fence)) => {
                 let safe_until = asked_at + lease::safe_for(self.lease);
                 if Instant::now() >= safe_until {
@@ -116,7 +118,7 @@ impl Store {
             }
             Err(error) => {
                 claim.may_hold = error.may_have_applied();
-                Err(Error::Store(error.into()))
+                Err(Error::Store(error))
             }
         }
     }
@@ -131,6 +133,41 @@ fn fnv1a(name: &str) -> u32 {
 }
 
 impl HeldLease {
+    /// Takes the lock if it is free, and gives its fence.
+    async fn take(&self, last_fence: &str) -> Result<Option<u64>, StoreError> {
+        let store = &self.store;
+        let step = store.redis.step(&ACQUIRE).arg(&self.key).arg(last_fence);
+        let step = step.arg(&self.owner.0[..]).arg(store.lease_millis());
+        match step.wait_for_replicas(store.replicas).run().await {
+            Err(error) if error.is_slot_moving() => {
+                // After any of these steps has failed, an earlier one may have taken the lock.
+                Box::pin(self.take_key_by_key(last_fence)).await.map_err(StoreError::backend)
+            }
+            taken => Ok(taken?),
+        }
+    }
+
+    /// The lock is seen to be ours both before and after its fence is drawn, so any later holder
+    /// draws a higher one.
+    async fn take_key_by_key(&self, last_fence: &str) -> Result<Option<u64>, staunch_redis::Error> {
+        let (store, owner) = (&self.store, &self.owner.0[..]);
+        let mut set = cmd("SET");
+        set.arg(&self.key).arg(owner).arg("NX").arg("GET").arg("PX").arg(store.lease_millis());
+        let holder: Option<Vec<u8>> = store.redis.command(&set).await?;
+        if holder.is_some_and(|holder| holder != owner) {
+            return Ok(None);
+        }
+        let draw = store.redis.step(&NEXT_FENCE).arg(last_fence).wait_for_replicas(store.replicas);
+        let fence = draw.run().await?;
+        Ok(self.extend().await?.then_some(fence))
+    }
+
+    /// Starts the lease again, and says whether the lock is still ours.
+    async fn extend(&self) -> Result<bool, staunch_redis::Error> {
+        let step = self.store.redis.step(&RENEW).arg(&self.key).arg(&self.owner.0[..]);
+        step.arg(self.store.lease_millis()).wait_for_replicas(self.store.replicas).run().await
+    }
+
     async fn keep(self: Arc<Self>, asked_at: Instant) {
         tokio::select! {
             biased;
@@ -169,8 +206,7 @@ impl HeldLease {
 
     async fn renew(&self) -> Renewal {
         let (store, asked_at) = (&self.store, Instant::now());
-        let step = store.redis.step(&RENEW).arg(&self.key).arg(&self.owner.0[..]);
-        match step.arg(store.lease_millis()).wait_for_replicas(store.replicas).run().await {
+        match self.extend().await {
             Ok(true) => match &mut *self.safe_until.lock() {
                 Some(until) if Instant::now() < *until => {
                     *until = asked_at + lease::safe_for(store.lease);

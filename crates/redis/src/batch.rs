@@ -2,13 +2,15 @@
 
 use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
-use redis::{Arg, Cmd, RedisWrite, ServerErrorKind, Value, cluster_routing::Slot};
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use redis::{Arg, Cmd, RedisWrite, Value, cluster_routing::Slot};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    Error, ErrorKind, Script,
-    link::{Link, Request, decode},
+    Error, Script,
+    connection::Layout,
+    evaluate::{evaluate, evaluate_one},
+    link::{Link, Request},
     pending::PendingCall,
 };
 
@@ -25,7 +27,8 @@ pub(crate) struct Waiting {
     /// The call that would run this step alone.
     pub command: Cmd,
     pub replicas: usize,
-    pub reply: oneshot::Sender<Result<Value, Error>>,
+    /// `None` if nobody ever waited for it.
+    pub reply: Option<oneshot::Sender<Result<Value, Error>>>,
     /// Bounds the queue: the step counts as waiting until it leaves, even if its caller has gone.
     pub pending: PendingCall,
 }
@@ -49,7 +52,7 @@ struct Batch {
 /// A connection and the task that feeds it.
 pub(crate) struct Batcher {
     pub link: Arc<Link>,
-    pub cluster: bool,
+    pub layout: Arc<Layout>,
     /// How long to wait for replicas, on the batcher that does.
     pub replica_wait: Option<Duration>,
 }
@@ -62,7 +65,7 @@ impl Batcher {
             // A WAIT holds up whatever follows it on its connection, so steps that gather here
             // meanwhile lose nothing and share the next one. A Cluster has a connection to each
             // node, and one node's replicas must not hold up the others.
-            let one_round_at_a_time = self.replica_wait.is_some() && !self.cluster;
+            let one_round_at_a_time = || self.replica_wait.is_some() && !self.layout.is_sharded();
             let mut calls = FuturesUnordered::new();
             let mut steps = Vec::new();
             let mut answered = VecDeque::<Answered>::new();
@@ -73,7 +76,7 @@ impl Batcher {
                 {
                     answered.push_back(call);
                 }
-                let open = calls.is_empty() || !one_round_at_a_time;
+                let open = calls.is_empty() || !one_round_at_a_time();
                 // Callers are woken a batch at a time. Their next steps then keep the server busy
                 // while this process attends to the rest, instead of each waiting for the other.
                 let mut woken = 0;
@@ -110,9 +113,11 @@ impl Batcher {
     fn group(&self, steps: &mut Vec<Waiting>) -> Vec<Batch> {
         let mut batches = Vec::<Batch>::new();
         let mut filling = ahash::HashMap::<_, usize>::default();
-        for step in steps.drain(..).filter(|step| !step.reply.is_closed()) {
+        for step in
+            steps.drain(..).filter(|step| step.reply.as_ref().is_none_or(|it| !it.is_closed()))
+        {
             // Every key's slot, so that a step whose keys disagree is refused alone.
-            let slots: Vec<_> = match self.cluster {
+            let slots: Vec<_> = match self.layout.is_sharded() {
                 true => step
                     .words()
                     .take(step.script.map_or(0, |script| script.keys))
@@ -139,28 +144,33 @@ impl Batcher {
     async fn run(&self, Batch { mut steps, bytes }: Batch) -> Answered {
         let replies = match steps.first().and_then(|step| step.script) {
             Some(script) => self.run_script(script, &steps, bytes).await,
-            None => self.run_plain(&mut steps).await,
+            None => self.run_plain(&mut steps).await.map(all_ok),
         };
         Answered { steps, replies }
     }
 
-    async fn run_script(
-        &self,
-        script: &Script,
-        steps: &[Waiting],
-        bytes: usize,
-    ) -> Result<Vec<Value>, Error> {
+    async fn run_script(&self, script: &Script, steps: &[Waiting], bytes: usize) -> Replies {
         let wait = self.replica_wait.map(|limit| (steps[0].replicas, limit));
-        if let ([only], None) = (steps, wait) {
-            return evaluate(&self.link, script, &only.command, None).await;
+        if steps.len() > 1 {
+            match evaluate(
+                &self.link,
+                script,
+                &shared_call(script, steps, bytes, wait.is_some()),
+                wait,
+            )
+            .await
+            {
+                Err(error) if error.is_cross_slot() => self.layout.heard_cross_slot(),
+                // Each step's own keys may well be on one node.
+                Err(error) if error.is_slot_moving() => {}
+                replies => return replies.map(all_ok),
+            }
         }
-        let mut all =
-            Cmd::with_capacity(steps[0].command.args_iter().len() * steps.len(), bytes + 64);
-        all.arg("EVALSHA").arg(&script.program(wait.is_some()).hash).arg(script.keys * steps.len());
-        let keys = steps.iter().flat_map(|step| step.words().take(script.keys));
-        let args = steps.iter().flat_map(|step| step.words().skip(script.keys));
-        keys.chain(args).for_each(|word| all.write_arg(word));
-        evaluate(&self.link, script, &all, wait).await
+        let alone = async |step| {
+            let call = shared_call(script, std::slice::from_ref(step), 0, wait.is_some());
+            evaluate_one(&self.link, &self.layout, script, &call, wait).await
+        };
+        Ok(join_all(steps.iter().map(alone)).await)
     }
 
     /// Plain commands share a write, a timer and a wake-up.
@@ -172,9 +182,26 @@ impl Batcher {
     }
 }
 
+/// The script call that runs all of `steps`, which take about `bytes`.
+fn shared_call(script: &Script, steps: &[Waiting], bytes: usize, replicated: bool) -> Cmd {
+    let mut all = Cmd::with_capacity(steps[0].command.args_iter().len() * steps.len(), bytes + 64);
+    all.arg("EVALSHA").arg(&script.program(replicated).hash).arg(script.keys * steps.len());
+    let keys = steps.iter().flat_map(|step| step.words().take(script.keys));
+    let args = steps.iter().flat_map(|step| step.words().skip(script.keys));
+    keys.chain(args).for_each(|word| all.write_arg(word));
+    all
+}
+
+/// Each step's reply, or the error of them all.
+type Replies = Result<Vec<Result<Value, Error>>, Error>;
+
+fn all_ok(replies: Vec<Value>) -> Vec<Result<Value, Error>> {
+    replies.into_iter().map(Ok).collect()
+}
+
 struct Answered {
     steps: Vec<Waiting>,
-    replies: Result<Vec<Value>, Error>,
+    replies: Replies,
 }
 
 impl Answered {
@@ -183,58 +210,14 @@ impl Answered {
         for Waiting { reply, pending, .. } in self.steps {
             // First, so that the caller's next step does not take this one for company.
             drop(pending);
-            let _ = reply.send(match &mut replies {
-                Ok(replies) => replies.next().ok_or_else(Error::unexpected_reply),
+            let answer = match &mut replies {
+                Ok(replies) => replies.next().unwrap_or_else(|| Err(Error::unexpected_reply())),
                 Err(error) => Err(error.clone()),
-            });
+            };
+            if let Some(reply) = reply {
+                let _ = reply.send(answer);
+            }
         }
         count
-    }
-}
-
-/// Makes one script call, optionally followed by a wait for replicas, and gives each step's reply.
-pub(crate) async fn evaluate(
-    link: &Arc<Link>,
-    script: &Script,
-    by_hash: &Cmd,
-    wait: Option<(usize, Duration)>,
-) -> Result<Vec<Value>, Error> {
-    let mut reply = send(link, by_hash, wait).await?;
-    if matches!(&reply, Value::ServerError(error) if error.kind() == Some(ServerErrorKind::NoScript))
-    {
-        // Unlike SCRIPT LOAD, this reaches exactly the node that lacks the script, and cannot lose
-        // a race with another flush.
-        let mut by_source = redis::cmd("EVAL");
-        by_source.arg(&script.program(wait.is_some()).source);
-        words(by_hash).skip(2).for_each(|word| _ = by_source.arg(word));
-        reply = Box::pin(send(link, &by_source, wait)).await?;
-    }
-    match reply {
-        Value::Array(replies) => Ok(replies),
-        other => decode::<Value>(other).and(Err(Error::unexpected_reply())),
-    }
-}
-
-async fn send(
-    link: &Arc<Link>,
-    call: &Cmd,
-    wait: Option<(usize, Duration)>,
-) -> Result<Value, Error> {
-    let Some((wanted, limit)) = wait else { return link.call(Request::One(call)).await };
-    let mut both = redis::pipe();
-    both.add_command(call.clone()).cmd("WAIT").arg(wanted).arg(limit.as_millis() as u64);
-    let Value::Array(replies) = Box::pin(link.call(Request::Together(&both))).await? else {
-        return Err(Error::unexpected_reply());
-    };
-    let [reply, acknowledged] = replies.try_into().map_err(|_| Error::unexpected_reply())?;
-    if matches!(reply, Value::ServerError(_)) {
-        return Ok(reply);
-    }
-    match decode::<usize>(acknowledged)? {
-        got if got >= wanted => Ok(reply),
-        got => Err(Error::new(
-            ErrorKind::NotReplicated,
-            format_args!("{got} of {wanted} Redis replicas acknowledged a write within {limit:?}"),
-        )),
     }
 }

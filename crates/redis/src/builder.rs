@@ -1,8 +1,20 @@
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use redis::{ClientTlsConfig, TlsCertificates, aio::ConnectionLike};
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
+use redis::aio::ConnectionLike;
+use staunch_core::BoxError;
+use staunch_store::tls::Identity;
 
-use crate::{Error, Redis, connection::Connection, link::within, topology::Topology};
+use crate::{
+    Error, Redis,
+    connection::{Connection, Layout},
+    link::within,
+    topology::Topology,
+};
+
+/// Gives a user and a password.
+pub(crate) type Credentials =
+    Arc<dyn Fn() -> BoxFuture<'static, Result<(String, String), BoxError>> + Send + Sync>;
 
 /// Settings for a [`Redis`] handle.
 #[derive(Clone)]
@@ -11,7 +23,9 @@ pub struct Builder {
     pub(crate) timeout: Duration,
     pub(crate) connect_timeout: Duration,
     pub(crate) max_waiting: usize,
-    pub(crate) certificates: Option<TlsCertificates>,
+    pub(crate) root_certificate: Option<Vec<u8>>,
+    pub(crate) identity: Option<Identity>,
+    pub(crate) credentials: Option<Credentials>,
     pub(crate) sentinel_login: Option<(String, String)>,
 }
 
@@ -23,7 +37,9 @@ impl Default for Builder {
             connect_timeout: Duration::from_secs(2),
             // About what one server can answer within the timeout.
             max_waiting: 100_000,
-            certificates: None,
+            root_certificate: None,
+            identity: None,
+            credentials: None,
             sentinel_login: None,
         }
     }
@@ -50,14 +66,24 @@ impl Builder {
 
     /// Trusts this PEM certificate authority instead of the system's.
     pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.certificates().root_cert = Some(pem.into());
+        self.root_certificate = Some(pem.into());
         self
     }
 
     /// Presents this PEM certificate and key to the server.
     pub fn client_certificate(mut self, pem: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
-        let identity = ClientTlsConfig { client_cert: pem.into(), client_key: key.into() };
-        self.certificates().client_tls = Some(identity);
+        self.identity = Some(Identity { certificate: pem.into(), key: key.into() });
+        self
+    }
+
+    /// For credentials that rotate, such as a cloud's tokens. `current` gives the user and the
+    /// password for each new connection, in place of the URL's, within `connect_timeout`.
+    pub fn credentials<F, E>(mut self, current: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        self.credentials = Some(Arc::new(move || current().map_err(E::into).boxed()));
         self
     }
 
@@ -71,10 +97,16 @@ impl Builder {
     /// Connects to a URL of a form that [`Redis::connect`] lists.
     pub async fn connect(self, url: impl AsRef<str>) -> Result<Redis, Error> {
         self.check()?;
-        let (topology, mut connection) = Topology::discover(url.as_ref(), &self).await?;
-        within(self.timeout, connection.check_scripts()).await?;
-        let cluster = matches!(connection, Connection::Cluster(_));
-        Ok(Redis::start(&self, Some(topology), connection, cluster))
+        let topology = Topology::new(url.as_ref(), &self)?;
+        let connection = topology.open().await?;
+        Ok(Redis::start(&self, topology.layout.clone(), Some(topology), Some(connection)))
+    }
+
+    /// As [`Redis::connect_lazy`].
+    pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<Redis, Error> {
+        self.check()?;
+        let topology = Topology::new(url.as_ref(), &self)?;
+        Ok(Redis::start(&self, topology.layout.clone(), Some(topology), None))
     }
 
     /// Uses a connection of your own, as [`Redis::from_connection`] describes.
@@ -85,12 +117,10 @@ impl Builder {
         self.check()?;
         let mut connection = Connection::adopt(connection);
         let cluster = within(self.timeout, connection.is_cluster()).await?;
-        within(self.timeout, connection.check_scripts()).await?;
-        Ok(Redis::start(&self, None, connection, cluster))
-    }
-
-    fn certificates(&mut self) -> &mut TlsCertificates {
-        self.certificates.get_or_insert(TlsCertificates { client_tls: None, root_cert: None })
+        let sharded = within(self.timeout, connection.check_scripts()).await?;
+        let layout = Arc::<Layout>::default();
+        layout.learn(cluster, sharded);
+        Ok(Redis::start(&self, layout, None, Some(connection)))
     }
 
     fn check(&self) -> Result<(), Error> {

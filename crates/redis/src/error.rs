@@ -4,6 +4,9 @@ use redis::RedisError;
 use staunch_core::{Class, Classify};
 use staunch_store::StoreError;
 
+/// What a script's TRYAGAIN is renamed to.
+pub(crate) const SLOT_MOVING: &str = "SLOTMOVING";
+
 /// Why a call to Redis failed. Its text never holds a password, a key or a value.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -12,6 +15,14 @@ pub struct Error {
     message: Arc<str>,
     /// Whether the server turned the call away unrun, the only time that it was sent.
     refused: bool,
+    keys_apart: Option<KeysApart>,
+}
+
+/// Why a call's keys cannot be used together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum KeysApart {
+    InTwoSlots,
+    WhileTheirSlotMoves,
 }
 
 /// The kinds of [`Error`].
@@ -44,7 +55,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into(), refused: false }
+        Self { kind, message: message.to_string().into(), refused: false, keys_apart: None }
     }
 
     /// The server turned the call away without running any of it.
@@ -70,6 +81,16 @@ impl Error {
     /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether the call had several keys, and their slot is between two nodes. A call with one key
+    /// would work.
+    pub fn is_slot_moving(&self) -> bool {
+        self.keys_apart == Some(KeysApart::WhileTheirSlotMoves)
+    }
+
+    pub(crate) fn is_cross_slot(&self) -> bool {
+        self.keys_apart == Some(KeysApart::InTwoSlots)
     }
 
     /// False only when the call is known not to have run: it was never sent, or was turned away.
@@ -121,13 +142,19 @@ impl From<RedisError> for Error {
                 _,
                 Some(
                     "READONLY" | "LOADING" | "MASTERDOWN" | "CLUSTERDOWN" | "TRYAGAIN" | "MOVED"
-                    | "ASK" | "BUSY" | "UNBLOCKED" | "NOREPLICAS" | "MISCONF",
+                    | "ASK" | "BUSY" | "UNBLOCKED" | "NOREPLICAS" | "MISCONF" | SLOT_MOVING,
                 ),
             ) => ErrorKind::Unavailable,
             _ => ErrorKind::Server,
         };
         // A server that does not know a command echoes its arguments, which may be credentials.
         let text = error.to_string();
-        Self::new(kind, format_args!("Redis: {}", text.split(", with args").next().unwrap_or("")))
+        let text = text.split(", with args").next().unwrap_or("");
+        let keys_apart = match error.code() {
+            Some("CROSSSLOT") => Some(KeysApart::InTwoSlots),
+            Some("TRYAGAIN" | SLOT_MOVING) => Some(KeysApart::WhileTheirSlotMoves),
+            _ => None,
+        };
+        Self { keys_apart, ..Self::new(kind, format_args!("Redis: {text}")) }
     }
 }

@@ -26,22 +26,26 @@ mod builder;
 mod connection;
 mod durability;
 mod error;
+mod evaluate;
 mod handle;
 mod key;
 mod link;
+mod node;
 mod pending;
 mod pubsub;
 mod scan;
 mod script;
+mod step;
 mod topology;
 
 pub use builder::Builder;
 pub use durability::Forgetful;
 pub use error::{Error, ErrorKind};
-pub use handle::{Redis, Step};
+pub use handle::Redis;
 pub use key::{key, key_parts};
 pub use pubsub::{Notice, Subscription};
 /// The client library underneath, for building commands and reading replies.
 pub use redis as driver;
-pub use scan::Page;
+pub use scan::{Page, starts_with};
 pub use script::Script;
+pub use step::Step;

@@ -1,10 +1,7 @@
 //! One connection, replaced when it breaks, falls silent or leads to a former primary.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -16,7 +13,7 @@ use parking_lot::Mutex;
 use redis::{Cmd, ConnectionAddr, FromRedisValue, Pipeline, Value};
 use tokio::{runtime::Handle, task::JoinHandle, time::Instant};
 
-use crate::{Error, ErrorKind, connection::Connection, topology::Topology};
+use crate::{Error, ErrorKind, connection::Connection, error::SLOT_MOVING, topology::Topology};
 
 /// A server sees at most one attempt to connect in this time, however each of them ends.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -25,7 +22,16 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const KEEP_REPLICA_FOR: Duration = Duration::from_millis(250);
 /// The errors with which a server turns a command away before running it. A script gets them only
 /// if it has written nothing yet.
-const REFUSALS: [&str; 6] = ["READONLY", "NOREPLICAS", "MISCONF", "LOADING", "MASTERDOWN", "BUSY"];
+const REFUSALS: [&str; 8] = [
+    "CROSSSLOT",
+    SLOT_MOVING,
+    "READONLY",
+    "NOREPLICAS",
+    "MISCONF",
+    "LOADING",
+    "MASTERDOWN",
+    "BUSY",
+];
 
 pub(crate) async fn within<T>(
     limit: Duration,
@@ -47,16 +53,17 @@ pub(crate) enum Request<'a> {
     One(&'a Cmd),
     /// Commands that must travel on the same connection.
     Together(&'a Pipeline),
+    /// A script, and then a WAIT.
+    AndWait(&'a Pipeline),
 }
 
 pub(crate) struct Link {
     /// `None` for the user's own connection, which mends itself or does not.
     topology: Option<Arc<Topology>>,
-    timeout: Duration,
+    pub timeout: Duration,
     /// For tasks that are started from outside any runtime.
     first_runtime: Handle,
     state: Mutex<State>,
-    pub resends: AtomicU64,
 }
 
 type Opened = Shared<BoxFuture<'static, Result<(), Error>>>;
@@ -96,7 +103,6 @@ impl Link {
             topology,
             timeout,
             first_runtime: Handle::current(),
-            resends: AtomicU64::new(0),
             state: Mutex::new(State { current, ..State::default() }),
         })
     }
@@ -111,13 +117,18 @@ impl Link {
         self.state.lock().generation
     }
 
+    /// How many calls have lost their connection. Each may have been sent again, here or by the
+    /// Cluster client. It is `None` for the user's own connection, which does not tell.
+    pub fn lost_replies(&self) -> Option<u64> {
+        Some(self.topology.as_ref()?.dialer.lost_replies.load(Relaxed))
+    }
+
     /// Sends a request, and once more on a new connection if the first is broken or leads to a
     /// replica. Without that, the first call after every restart or failover would fail.
     pub async fn call(self: &Arc<Self>, request: Request<'_>) -> Result<Value, Error> {
         let started = Instant::now();
         match self.attempt(request, started).await {
             Err(first) if first.kind() == ErrorKind::ConnectionLost && self.topology.is_some() => {
-                self.resends.fetch_add(1, Relaxed);
                 let second = Box::pin(self.attempt(request, started)).await;
                 let says_more =
                     |second: &Error| second.may_have_applied() || !first.may_have_applied();
@@ -134,22 +145,22 @@ impl Link {
     ) -> Result<Value, Error> {
         let deadline = started + self.timeout;
         let (mut connection, generation) = self.connection(started).await?;
+        let lost_before = self.lost_replies();
         let mut unanswered = Unanswered(Some(self));
         let reply = async {
             match request {
                 Request::One(command) => connection.send(command).await,
-                Request::Together(commands) => Box::pin(connection.send_all(commands)).await,
+                Request::Together(commands) | Request::AndWait(commands) => {
+                    Box::pin(connection.send_all(commands)).await
+                }
             }
         };
         let reply = tokio::time::timeout_at(deadline, reply).await;
         unanswered.0 = None;
         let reply = reply.unwrap_or_else(|_| Err(timed_out(self.timeout)));
         let reply = reply.inspect_err(|_| self.retire(generation))?;
-        // The Cluster client, and the user's own, may have sent it more than once.
-        let refusal = match connection {
-            Connection::Node(..) => refusal(&reply).map(Error::refused),
-            _ => None,
-        };
+        let was_sent_once = lost_before.is_some() && lost_before == self.lost_replies();
+        let refusal = refusal(request, &reply).filter(|_| was_sent_once).map(Error::refused);
         if self.topology.is_some() && is_from_replica(&reply) && !self.is_young() {
             self.retire(generation);
             let error = Error::new(ErrorKind::ConnectionLost, "Redis is a read-only replica");
@@ -199,7 +210,7 @@ impl Link {
     /// Gives up the connection if it leads anywhere but to `primary`.
     pub fn follow(self: &Arc<Self>, primary: &ConnectionAddr) {
         let mut state = self.state.lock();
-        if matches!(&state.current, Some(Connection::Node(_, address)) if **address != *primary) {
+        if matches!(&state.current, Some(Connection::Node(node)) if node.address() != primary) {
             self.replace(&mut state);
         }
     }
@@ -244,9 +255,14 @@ impl Link {
 }
 
 /// The error, if the server turned the whole request away.
-fn refusal(reply: &Value) -> Option<Error> {
+fn refusal(request: Request<'_>, reply: &Value) -> Option<Error> {
     let is_refusal =
         |reply: &Value| matches!(reply, Value::ServerError(it) if REFUSALS.contains(&it.code()));
+    // A WAIT changes nothing, so only the script before it counts.
+    let reply = match (request, reply) {
+        (Request::AndWait(_), Value::Array(replies)) => replies.first()?,
+        _ => reply,
+    };
     let replies = match reply {
         Value::Array(replies) => replies,
         one => std::slice::from_ref(one),

@@ -15,7 +15,6 @@ const SLOT_COUNTERS: usize = 8192;
 pub(crate) struct PendingCalls {
     limit: usize,
     taken: AtomicUsize,
-    /// Empty outside a Cluster.
     by_slot: Box<[AtomicUsize]>,
 }
 
@@ -28,15 +27,14 @@ pub(crate) struct PendingCall {
 }
 
 impl PendingCalls {
-    pub fn new(limit: usize, cluster: bool) -> Arc<Self> {
-        let by_slot = (0..if cluster { SLOT_COUNTERS } else { 0 }).map(|_| 0.into()).collect();
+    pub fn new(limit: usize) -> Arc<Self> {
+        let by_slot = (0..SLOT_COUNTERS).map(|_| 0.into()).collect();
         Arc::new(Self { limit, taken: 0.into(), by_slot })
     }
 
-    /// Counts a step on `key`, or a plain command.
+    /// Counts a call. With a `key`, only calls on its slot are company.
     pub fn take(self: &Arc<Self>, key: Option<&[u8]>) -> Result<PendingCall, Error> {
         const HASHER: ahash::RandomState = ahash::RandomState::with_seeds(1, 2, 3, 4);
-        let key = key.filter(|_| !self.by_slot.is_empty());
         let slot = key.map(|key| HASHER.hash_one(Slot::for_key(key)) as usize % SLOT_COUNTERS);
         let others = self.taken.fetch_add(1, Relaxed);
         let company = slot.map_or(others, |slot| self.by_slot[slot].fetch_add(1, Relaxed));

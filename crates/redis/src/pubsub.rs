@@ -37,6 +37,11 @@ impl Subscription {
 }
 
 impl Redis {
+    /// Whether the handle was made from a URL, and so can open connections, as to subscribe.
+    pub fn has_url(&self) -> bool {
+        self.0.topology.is_some()
+    }
+
     /// Subscribes on a connection of its own. It hears whatever is published after it returns, on
     /// any node, or else reports a [`Notice::Gap`].
     pub async fn subscribe(&self, channel: &str) -> Result<Subscription, Error> {
@@ -78,9 +83,9 @@ impl Redis {
 }
 
 async fn open(topology: &Topology, channel: &str, timeout: Duration) -> Result<PubSub, Error> {
-    let (client, _) = topology.open_node().await?;
+    let node = topology.open_node().await?;
     within(timeout, async {
-        let mut connection = client.get_async_pubsub().await?;
+        let mut connection = topology.dialer.pubsub(node.address()).await?;
         connection.subscribe(channel).await?;
         Ok(connection)
     })

@@ -35,21 +35,25 @@ impl Redis {
         };
         let bad_cursor = || Error::config("this cursor did not come from a scan of this Redis");
         let (node, position) = cursor.map_or(Some((0, 0)), parse).ok_or_else(bad_cursor)?;
-        let pattern: String = prefix.chars().flat_map(|literal| ['\\', literal]).collect();
         let mut scan = redis::cmd("SCAN");
-        scan.arg(position).arg("MATCH").arg(pattern + "*").arg("COUNT").arg(count.max(1));
+        scan.arg(position).arg("MATCH").arg(starts_with(prefix)).arg("COUNT").arg(count.max(1));
 
+        self.ready().await?;
         let ((position, keys), nodes): ((u64, Vec<String>), usize) = if self.is_cluster() {
             let on_one_node = async {
                 let (mut connection, _) = self.0.link.connection(Instant::now()).await?;
                 let primaries = connection.primaries().await?;
                 let (host, port) = primaries.get(node).cloned().ok_or_else(bad_cursor)?;
-                let Connection::Cluster(mut cluster) = connection else {
-                    return Err(Error::config("scanning a Cluster needs a ClusterConnection"));
-                };
                 let route =
                     RoutingInfo::SingleNode(SingleNodeRoutingInfo::ByAddress { host, port });
-                Ok((decode(cluster.route_command(scan, route).await?)?, primaries.len()))
+                let reply = match connection {
+                    Connection::Cluster(mut cluster) => cluster.route_command(scan, route).await?,
+                    Connection::ForeignCluster(mut cluster) => {
+                        cluster.route_command(scan, route).await?
+                    }
+                    _ => return Err(Error::config("scanning a Cluster needs a ClusterConnection")),
+                };
+                Ok((decode(reply)?, primaries.len()))
             };
             within(self.0.timeout, on_one_node).await?
         } else {
@@ -58,4 +62,9 @@ impl Redis {
         let node = if position == 0 { node.saturating_add(1) } else { node };
         Ok(Page { keys, next: (node < nodes).then(|| format!("{node}-{position}")) })
     }
+}
+
+/// The pattern for `MATCH` that finds what starts with `prefix`, whatever is in that.
+pub fn starts_with(prefix: &str) -> String {
+    prefix.chars().flat_map(|literal| ['\\', literal]).chain(['*']).collect()
 }

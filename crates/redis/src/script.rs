@@ -16,6 +16,7 @@ pub struct Script {
     pub(crate) keys: usize,
     source: &'static str,
     when_full: bool,
+    pub(crate) waits_for_moves: bool,
     plain: OnceLock<Program>,
     replicated: OnceLock<Program>,
 }
@@ -30,13 +31,28 @@ pub(crate) struct Program {
 impl Script {
     /// A script whose steps each start with `keys` keys: at least one, all in one Cluster slot.
     pub const fn new(keys: usize, source: &'static str) -> Self {
-        Self { keys, source, when_full: false, plain: OnceLock::new(), replicated: OnceLock::new() }
+        Self {
+            keys,
+            source,
+            when_full: false,
+            waits_for_moves: true,
+            plain: OnceLock::new(),
+            replicated: OnceLock::new(),
+        }
     }
 
     /// Lets the script write while the server's memory is full, to finish what was begun.
     /// Without this it can still read then, and a write fails its step.
     pub const fn even_when_full(mut self) -> Self {
         self.when_full = true;
+        self
+    }
+
+    /// A step with several keys cannot run while their slot is between two nodes, and waits for up to
+    /// the handle's timeout. With this it fails at once, so that its caller can
+    /// [see why](crate::Error::is_slot_moving) and take one key at a time.
+    pub const fn without_waiting_for_moves(mut self) -> Self {
+        self.waits_for_moves = false;
         self
     }
 

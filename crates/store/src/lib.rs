@@ -16,6 +16,8 @@ pub mod lease;
 pub mod postgres;
 #[cfg(feature = "sql")]
 pub mod sqlstate;
+#[cfg(feature = "tls")]
+pub mod tls;
 pub mod wait;
 
 pub use backlog::Backlog;

@@ -15,9 +15,18 @@ pub struct Cluster {
 impl Cluster {
     /// Starts the primaries with `config`, and waits until every slot is served.
     pub async fn start(config: RedisConfig) -> Self {
+        Self::start_with(PRIMARIES, config).await
+    }
+
+    /// One node that has every slot. It cannot take replicas or move a slot.
+    pub async fn start_alone(config: RedisConfig) -> Self {
+        Self::start_with(1, config).await
+    }
+
+    async fn start_with(primaries: usize, config: RedisConfig) -> Self {
         let mut cluster = Self { nodes: Vec::new(), bus_ports: Vec::new(), config };
-        for index in 0..PRIMARIES {
-            let (first, end) = (index * SLOTS / PRIMARIES, (index + 1) * SLOTS / PRIMARIES);
+        for index in 0..primaries {
+            let (first, end) = (index * SLOTS / primaries, (index + 1) * SLOTS / primaries);
             let (first, last) = (first.to_string(), (end - 1).to_string());
             cluster.add_node(index + 1).await;
             cluster.nodes[index].execute(&["CLUSTER", "ADDSLOTSRANGE", &first, &last]).await;
@@ -98,13 +107,21 @@ impl Cluster {
         panic!("no node owns slot {slot}");
     }
 
-    /// Moves a slot to the next primary, key by key, while clients carry on.
-    pub async fn move_slot(&self, slot: u16) {
+    /// Starts to move a slot to the next primary, and moves no key: those that exist stay, and new
+    /// ones go there. Gives the old owner, the new one and the third primary.
+    pub async fn begin_move(&self, slot: u16) -> [&RedisServer; 3] {
         let owner = self.owner_of(slot).await;
         let [from, to, third] = [0, 1, 2].map(|step| &self.nodes[(owner + step) % PRIMARIES]);
-        let (slot, from_id, to_id) = (slot.to_string(), id_of(from).await, id_of(to).await);
-        to.execute(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &from_id]).await;
-        from.execute(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &to_id]).await;
+        let slot = slot.to_string();
+        to.execute(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id_of(from).await]).await;
+        from.execute(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id_of(to).await]).await;
+        [from, to, third]
+    }
+
+    /// Moves a slot to the next primary, key by key, while clients carry on.
+    pub async fn move_slot(&self, slot: u16) {
+        let [from, to, third] = self.begin_move(slot).await;
+        let (slot, to_id) = (slot.to_string(), id_of(to).await);
         let port = to.port().to_string();
         loop {
             let keys: Vec<String> = from.query(&["CLUSTER", "GETKEYSINSLOT", &slot, "16"]).await;

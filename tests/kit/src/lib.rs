@@ -16,7 +16,7 @@ pub mod worker;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
-pub use postgres::Postgres;
+pub use postgres::{PgBouncer, Postgres};
 pub use proxy::Proxy;
 pub use redis_server::{RedisConfig, RedisServer, valkey_is_left_out};
 pub use sentinel::Sentinel;

@@ -1,5 +1,6 @@
 use std::{
-    os::unix::process::CommandExt,
+    fs::Permissions,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -31,9 +32,7 @@ impl Postgres {
     /// Starts a server with more settings, such as `wal_level=logical` or `fsync=on`.
     pub async fn start_with(settings: &[&str]) -> Self {
         let (directory, port) = (process::directory(), Port::reserve());
-        if let Some((user, group)) = unprivileged() {
-            std::os::unix::fs::chown(&directory, Some(user), Some(group)).expect("cannot chown");
-        }
+        give_away(directory.path());
         let mut initdb = command("initdb", directory.path());
         initdb.args(["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]);
         let made = tokio::task::spawn_blocking(move || initdb.arg("--locale=C").output());
@@ -52,6 +51,20 @@ impl Postgres {
         postgres.args(["-D", "data"]).args(settings.iter().flat_map(|setting| ["-c", setting]));
         // QUIT is as abrupt as a crash, yet ends the backends and frees shared memory.
         Process::serve(&mut postgres, Signal::QUIT, directory, "ready to accept connections").await
+    }
+
+    /// Restarts it to take only TLS connections, and to ask each user but `postgres` for a password.
+    /// Gives the path of its self-signed certificate.
+    pub async fn require_tls(&mut self) -> PathBuf {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).expect("a key");
+        let rules = "hostssl all postgres all trust\nhostssl all all all md5\n";
+        let data = self.directory.path().join("data");
+        write_private(&data.join("server.crt"), &made.cert.pem());
+        write_private(&data.join("server.key"), &made.signing_key.serialize_pem());
+        write_private(&data.join("pg_hba.conf"), rules);
+        self.settings.push("ssl=on".into());
+        self.restart().await;
+        data.join("server.crt")
     }
 
     /// The port on loopback.
@@ -81,6 +94,57 @@ impl Postgres {
     }
 }
 
+/// PgBouncer in transaction mode, with two connections to a server. It does not track prepared
+/// statements, unless it is a version that does so by default.
+#[derive(Debug)]
+pub struct PgBouncer {
+    _process: Process,
+    _directory: TempDir,
+    port: Port,
+}
+
+impl PgBouncer {
+    /// Starts it in front of `server`.
+    pub async fn start(server: &Postgres) -> Self {
+        let (directory, port) = (process::directory(), Port::reserve());
+        give_away(directory.path());
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\n\
+             listen_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\nauth_type = any\n\
+             pool_mode = transaction\ndefault_pool_size = 2\nignore_startup_parameters = extra_float_digits\n",
+            server.port(),
+            port.number,
+        );
+        write_private(&directory.path().join("pgbouncer.ini"), &settings);
+        let program = process::on_path("pgbouncer").unwrap_or("/usr/sbin/pgbouncer".into());
+        let mut command = unprivileged_command(&program, directory.path());
+        let started = Process::serve(
+            command.arg("pgbouncer.ini"),
+            Signal::KILL,
+            directory.path(),
+            "process up",
+        );
+        Self { _process: started.await, _directory: directory, port }
+    }
+
+    /// The port on loopback.
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+}
+
+fn write_private(path: &Path, text: &str) {
+    std::fs::write(path, text).expect("cannot write a file");
+    std::fs::set_permissions(path, Permissions::from_mode(0o600)).expect("cannot chmod");
+    give_away(path);
+}
+
+fn give_away(path: &Path) {
+    if let Some((user, group)) = unprivileged() {
+        std::os::unix::fs::chown(path, Some(user), Some(group)).expect("cannot chown");
+    }
+}
+
 /// PostgreSQL refuses to run as root, so root runs it as `nobody`.
 fn unprivileged() -> Option<(u32, u32)> {
     let id = |flag| {
@@ -91,7 +155,11 @@ fn unprivileged() -> Option<(u32, u32)> {
 }
 
 fn command(program: &str, directory: &Path) -> Command {
-    let mut command = Command::new(programs().join(program));
+    unprivileged_command(&programs().join(program), directory)
+}
+
+fn unprivileged_command(program: &Path, directory: &Path) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(directory).env("LC_ALL", "C");
     if let Some((user, group)) = unprivileged() {
         command.uid(user).gid(group);

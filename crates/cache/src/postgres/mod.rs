@@ -2,18 +2,20 @@
 
 mod pgoutput;
 mod url;
+mod wire;
 
 use std::{convert::Infallible, fmt, time::Duration};
 
 use futures_util::FutureExt;
 use pgoutput::Decoder;
 pub use pgoutput::Row;
-use pgwire_replication::{
-    Lsn, PgWireError, ReplicationClient, ReplicationConfig, ReplicationEvent,
-};
-use staunch_core::SettingError;
+use staunch_core::{BoxError, SettingError};
 use tokio::time::{sleep, timeout};
 
+use self::{
+    url::Server,
+    wire::{Connection, Event},
+};
 use crate::{Affected, Cache, Cacheable, StoreError};
 
 /// Creating a slot waits for the transactions that are running.
@@ -25,7 +27,9 @@ const MESSAGES_AT_ONCE: usize = 500;
 
 /// The changes to the tables of a publication, read from a replication slot.
 pub struct PostgresChanges {
-    config: ReplicationConfig,
+    server: Server,
+    slot: String,
+    publication: String,
     /// The slot is new, so earlier changes were never heard.
     missed_changes: bool,
 }
@@ -44,20 +48,17 @@ impl PostgresChanges {
             SettingError::unless(plain && (1..=63).contains(&name.len()), setting, name, fix)
                 .map_err(StoreError::backend)?;
         }
-        let config = url::parse(url, slot, publication)?
-            .with_status_interval(Duration::from_secs(1))
-            .with_wakeup_interval(Duration::from_secs(1))
-            .with_buffer_size(MESSAGES_AT_ONCE);
-        let mut changes = Self { config, missed_changes: false };
+        let server = Server::parse(url).map_err(StoreError::not_sent)?;
+        let (slot, publication) = (slot.to_owned(), publication.to_owned());
+        let mut changes = Self { server, slot, publication, missed_changes: false };
         changes.prepare().await?;
         Ok(changes)
     }
 
     /// Makes sure of the slot, and gives a session for queries.
     async fn prepare(&mut self) -> Result<Session, StoreError> {
-        let mut session =
-            Session(ReplicationClient::connect_gated(self.config.clone()).await.map_err(failed)?);
-        let (slot, publication) = (&self.config.slot, self.config.publication.names().concat());
+        let mut session = Session(ask(Connection::open(&self.server)).await?);
+        let (slot, publication) = (&self.slot, &self.publication);
         let published = format!("SELECT 1 FROM pg_publication WHERE pubname = '{publication}'");
         if session.value(&published).await?.is_none() {
             return Err(StoreError::backend(format!(
@@ -88,25 +89,25 @@ impl PostgresChanges {
 
 impl fmt::Debug for PostgresChanges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PostgresChanges").field("slot", &self.config.slot).finish_non_exhaustive()
+        f.debug_struct("PostgresChanges").field("slot", &self.slot).finish_non_exhaustive()
     }
 }
 
-fn failed(error: PgWireError) -> StoreError {
+async fn ask<T>(request: impl Future<Output = Result<T, BoxError>>) -> Result<T, StoreError> {
+    timeout(QUERY_TIMEOUT, request).await.map_err(|_| StoreError::TimedOut)?.map_err(failed)
+}
+
+fn failed(error: BoxError) -> StoreError {
     StoreError::backend(format!("PostgreSQL: {error}"))
 }
 
 /// A replication connection that never starts streaming, and so can run SQL.
-struct Session(ReplicationClient);
+struct Session(Connection);
 
 impl Session {
     /// The first column of the first row.
     async fn value(&mut self, sql: &str) -> Result<Option<String>, StoreError> {
-        let rows = timeout(QUERY_TIMEOUT, self.0.simple_query(sql)).await;
-        let rows =
-            rows.map_err(|_| StoreError::backend("PostgreSQL did not answer"))?.map_err(failed)?;
-        let value = rows.into_iter().flatten().next().flatten();
-        Ok(value.map(|value| String::from_utf8_lossy(&value).into_owned()))
+        ask(self.0.value(sql)).await
     }
 
     /// A commit reaches the log before readers can see it, and much earlier if it waits for a
@@ -166,41 +167,35 @@ impl<V: Cacheable> Cache<V> {
             self.apply(Affected::All, again).await;
             changes.missed_changes = false;
         }
-        let slot = &changes.config.slot;
+        let slot = &changes.slot;
         let taken =
             format!("SELECT 1 FROM pg_replication_slots WHERE slot_name = '{slot}' AND active");
         while session.value(&taken).await?.is_some() {
             sleep(RECONNECT_PAUSE).await;
         }
 
-        let mut log = ReplicationClient::connect(changes.config.clone()).await.map_err(failed)?;
-        let (mut decoder, mut in_transaction, mut reached) = (Decoder::default(), false, Lsn::ZERO);
+        let mut log = ask(Connection::open(&changes.server)).await?;
+        ask(log.start(slot, &changes.publication)).await?;
+        let (mut decoder, mut in_transaction, mut reached) = (Decoder::default(), false, 0);
         let mut transactions = Vec::new();
-        while let Ok(first) = timeout(LONGEST_SILENCE, log.recv()).await {
+        while let Ok(first) = timeout(LONGEST_SILENCE, log.next_event()).await {
             let (mut stale, mut unknown) = (Affected::nothing(), false);
-            let ready = std::iter::from_fn(|| log.recv().now_or_never());
+            let ready = std::iter::from_fn(|| log.next_event().now_or_never());
             for event in std::iter::once(first).chain(ready).take(MESSAGES_AT_ONCE) {
-                match event
-                    .map_err(failed)?
-                    .ok_or_else(|| StoreError::backend("the stream ended"))?
-                {
-                    ReplicationEvent::Begin { xid, .. } => {
+                match event.map_err(failed)? {
+                    Event::Begin { transaction } => {
                         in_transaction = true;
-                        transactions.push(xid);
+                        transactions.push(transaction);
                     }
-                    ReplicationEvent::XLogData { data, .. } => {
+                    Event::Change(data) => {
                         let affected = decoder.affected(&data, keys);
                         unknown |= affected.is_none();
                         stale.add(affected.unwrap_or(Affected::All));
                     }
-                    ReplicationEvent::Commit { end_lsn, .. } => {
-                        (in_transaction, reached) = (false, end_lsn)
-                    }
+                    Event::Commit { end } => (in_transaction, reached) = (false, end),
                     // This is how the slot gets past writes to other tables.
-                    ReplicationEvent::KeepAlive { wal_end, .. } if !in_transaction => {
-                        reached = wal_end
-                    }
-                    _ => {}
+                    Event::KeepAlive { end } if !in_transaction => reached = end,
+                    Event::KeepAlive { .. } => {}
                 }
             }
             if unknown {
@@ -210,7 +205,7 @@ impl<V: Cacheable> Cache<V> {
             }
             session.until_visible(&mut transactions).await?;
             self.apply(stale, again).await;
-            log.update_applied_lsn(reached);
+            ask(log.confirm(reached)).await?;
         }
         Ok(())
     }

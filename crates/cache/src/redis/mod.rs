@@ -13,12 +13,15 @@ use staunch_core::{
     SettingError,
     events::{Emitter, Event},
 };
-use staunch_redis::{ErrorKind, Notice, Redis, Subscription, key};
-use staunch_store::lease::Owner;
+use staunch_redis::{Notice, Redis, Subscription, key};
+use staunch_store::{background::Daemon, lease::Owner};
 use tier::RedisTier;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{sleep, timeout};
 
 use crate::{Cache, Cacheable, builder, cache::Inner};
+
+/// How long a server that does not answer can hold up a service's start.
+const FIRST_SUBSCRIPTION: Duration = Duration::from_secs(2);
 
 type Listener = Arc<dyn Fn(&Event) + Send + Sync>;
 
@@ -74,10 +77,16 @@ pub(crate) async fn build<V: Cacheable>(
         redis,
     });
     // Before the first read, so that a healthy cache misses no message.
-    let subscribed = tier.redis.subscribe(&tier.channel).await;
+    let subscribed = timeout(FIRST_SUBSCRIPTION, tier.redis.subscribe(&tier.channel)).await;
     let cache = Inner::start(settings, events, Some(tier.clone()), tier.clone());
-    let listening = tokio::spawn(listen(Arc::downgrade(&cache.0), tier, subscribed));
-    let _ = cache.0.listening.set(AbortOnDropHandle::new(listening));
+    if tier.redis.has_url() {
+        let (weak, task) = (Arc::downgrade(&cache.0), Daemon::default());
+        task.keep_running(|| {
+            listen(weak.clone(), tier.clone(), subscribed.ok().and_then(Result::ok))
+        });
+        let keep_listening = move || task.keep_running(|| listen(weak.clone(), tier.clone(), None));
+        let _ = cache.0.keep_listening.set(Box::new(keep_listening));
+    }
     Ok(cache)
 }
 
@@ -85,15 +94,21 @@ pub(crate) async fn build<V: Cacheable>(
 async fn listen<V: Cacheable>(
     cache: Weak<Inner<V>>,
     tier: Arc<RedisTier>,
-    mut subscribed: Result<Subscription, staunch_redis::Error>,
+    mut subscribed: Option<Subscription>,
 ) {
     let mut subscription = loop {
-        match subscribed {
-            Ok(subscription) => break subscription,
-            Err(error) if error.kind() == ErrorKind::Config => return,
-            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        if let Some(subscription) = subscribed {
+            break subscription;
         }
-        subscribed = tier.redis.subscribe(&tier.channel).await;
+        subscribed = tier.redis.subscribe(&tier.channel).await.ok();
+        match (&subscribed, cache.upgrade()) {
+            // It has missed the messages until now.
+            (Some(_), Some(cache)) => cache.local.forget_all(),
+            (_, cache) => {
+                drop(cache);
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
     };
     while let Some(notice) = subscription.next().await
         && let Some(cache) = cache.upgrade()

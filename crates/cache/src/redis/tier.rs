@@ -21,16 +21,19 @@ use crate::{
     shared::{Claim, Fill, Key, SharedTier, Urgency},
 };
 
-static CLAIM: Script = Script::new(2, include_str!("claim.lua"));
-static FILL: Script = Script::new(2, include_str!("fill.lua"));
+// While a key's slot moves, it is loaded without a lease and not stored.
+static CLAIM: Script = Script::new(2, include_str!("claim.lua")).without_waiting_for_moves();
+static FILL: Script = Script::new(2, include_str!("fill.lua")).without_waiting_for_moves();
 static HOLD: Script = Script::new(1, include_str!("hold.lua"));
-static INVALIDATE: Script = Script::new(2, include_str!("invalidate.lua"));
+static INVALIDATE: Script =
+    Script::new(2, include_str!("invalidate.lua")).without_waiting_for_moves();
 
 pub(super) const ONE_KEY: u8 = b'K';
 const ALL_KEYS: u8 = b'A';
 /// The short timeout is for this many keys. A larger batch gets a multiple of it.
 const KEYS_PER_TIMEOUT: usize = 500;
 
+type KeyOf = fn(&RedisTier, &str) -> String;
 type Replies<T> = Vec<Result<T, staunch_redis::Error>>;
 
 pub(super) struct RedisTier {
@@ -141,6 +144,39 @@ impl RedisTier {
         self.execute(Urgency::Guarded, keys.len(), keys.iter().map(hold).collect()).await
     }
 
+    /// Removes each key's entry and lease and publishes its message, in one trip with the steps `more`.
+    async fn remove(
+        &self,
+        keys: Vec<(&str, Vec<u8>)>,
+        more: impl IntoIterator<Item = Step<'_>>,
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
+        let steps = |first: KeyOf, second: KeyOf| -> Vec<_> {
+            let step = |(key, message): &(&str, Vec<u8>)| {
+                let step =
+                    self.redis.step(&INVALIDATE).arg(first(self, key)).arg(second(self, key));
+                step.arg(&self.channel).arg(message).wait_for_replicas(self.replicas)
+            };
+            keys.iter().map(step).collect()
+        };
+        let (entry, lease): (KeyOf, KeyOf) = (Self::entry_key, Self::lease_key);
+        let mut all = steps(entry, lease);
+        all.extend(more.into_iter().map(|step| step.wait_for_replicas(self.replicas)));
+        let mut is_moving = false;
+        for reply in self.run::<()>(urgency, keys.len(), all).await? {
+            match reply {
+                Err(error) if error.is_slot_moving() => is_moving = true,
+                reply => reply?,
+            }
+        }
+        if is_moving {
+            // One key at a time, and the lease first, so that no old load can fill the entry again.
+            self.execute(urgency, keys.len(), steps(lease, lease)).await?;
+            self.execute(urgency, keys.len(), steps(entry, entry)).await?;
+        }
+        Ok(())
+    }
+
     /// Removes the entries and leases that exist throughout.
     async fn sweep(&self) -> Result<(), staunch_redis::Error> {
         let prefix = key("cache", &[self.events.name()], &[]).replace('}', ":");
@@ -159,7 +195,11 @@ impl RedisTier {
 }
 
 fn is_refusal(error: &staunch_redis::Error) -> bool {
-    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Server | ErrorKind::NotReplicated)
+    error.is_slot_moving()
+        || matches!(
+            error.kind(),
+            ErrorKind::OutOfMemory | ErrorKind::Server | ErrorKind::NotReplicated
+        )
 }
 
 fn millis(time: Duration) -> u64 {
@@ -176,6 +216,11 @@ impl SharedTier for RedisTier {
         let call = async {
             match keys.len() {
                 1 => self.redis.pipelined(get).await.map(|stored| vec![stored]),
+                // The Cluster client splits an MGET by slot, but a single endpoint may refuse it.
+                _ if self.redis.is_sharded() && !self.redis.is_cluster() => {
+                    let each = |key: &&str| self.redis.pipelined(Cmd::get(self.entry_key(key)));
+                    try_join_all(keys.iter().map(each)).await
+                }
                 _ => self.redis.pipelined(get).await,
             }
         };
@@ -219,13 +264,9 @@ impl SharedTier for RedisTier {
 
     async fn invalidate(&self, keys: &[Key], urgency: Urgency) -> Result<(), StoreError> {
         for keys in keys.chunks(KEYS_PER_TIMEOUT) {
-            let remove = |key: &Key| {
-                self.step(&INVALIDATE, key).arg(&self.channel).arg(self.message(ONE_KEY, key))
-            };
+            let messages = keys.iter().map(|key| (&**key, self.message(ONE_KEY, key)));
             // Even without a filter of its own, as another process may have built one.
-            let steps = keys.iter().map(remove).chain(self.additions(keys));
-            let steps = steps.map(|step| step.wait_for_replicas(self.replicas)).collect();
-            self.execute(urgency, keys.len(), steps).await?;
+            self.remove(messages.collect(), self.additions(keys), urgency).await?;
         }
         Ok(())
     }
@@ -235,7 +276,6 @@ impl SharedTier for RedisTier {
         // During the first sweep an old lease can still become an entry behind the cursor.
         self.sweep().await.map_err(StoreError::from)?;
         self.sweep().await.map_err(StoreError::from)?;
-        let step = self.step(&INVALIDATE, "").arg(&self.channel).arg(self.message(ALL_KEYS, ""));
-        self.execute(Urgency::Insistent, 1, vec![step.wait_for_replicas(self.replicas)]).await
+        self.remove(vec![("", self.message(ALL_KEYS, ""))], None, Urgency::Insistent).await
     }
 }

@@ -1,40 +1,24 @@
 //! The store on Redis or Valkey.
 
+mod encoding;
 mod eviction;
+mod index;
+mod machine;
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::future::try_join_all;
-use smallvec::SmallVec;
-use staunch_redis::driver::{Cmd, RedisWrite, ToRedisArgs, Value};
+use staunch_redis::driver::{Cmd, Value};
 use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
 
+use self::encoding::{Encoded, Joined, PENDING, millis, reply};
 use self::eviction::EvictionWatch;
-use crate::Fingerprint;
-use crate::machine::{MachineStore, Move, REMEMBERED_MOVES, Shift};
-use crate::store::{
-    Action, Page, Payload, Record, RecordId, Reply, State, Step, Store, StoreError, Token,
-    async_trait,
-};
+use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};
 
+const SOURCE: &str = concat!(include_str!("index.lua"), include_str!("record.lua"));
 /// When memory is full, new keys are refused, and work that has begun is still recorded.
-static CLAIM: Script = Script::new(1, include_str!("record.lua"));
-static FINISH: Script = Script::new(1, include_str!("record.lua")).even_when_full();
-static IF_PENDING: Script = Script::new(1, include_str!("pending.lua"));
-static SHIFT: Script = Script::new(1, include_str!("position.lua"));
-
+static CLAIM: Script = Script::new(2, SOURCE);
+static FINISH: Script = Script::new(2, SOURCE).even_when_full();
 const RECORDS: &str = "staunch:idem:";
-const POSITIONS: &str = "staunch:state:";
-
-const FORMAT: u8 = 1;
-const PENDING: u8 = b'p';
-const VALUE: u8 = b'v';
-const UNSTORABLE: u8 = b'u';
-
-/// Keys that one SCAN looks at, and how many SCANs one page may take.
-const SCAN_COUNT: usize = 1000;
-const SCANS_PER_PAGE: usize = 20;
 
 /// Keeps records, and the states of state machines, in Redis 7 or Valkey. Clones share the
 /// connection, and steps that wait at the same moment share a script call.
@@ -113,98 +97,13 @@ impl RedisStore {
         Self { replicas, ..self }
     }
 
-    /// Reads a record without fetching the result of a done one.
-    async fn if_in_doubt(&self, key: &str) -> Result<Option<(RecordId, Record)>, StoreError> {
-        let call = self.redis.step(&IF_PENDING).arg(key);
-        Ok(match reply(call.run().await?) {
-            Some(Reply::Refused(Some(record @ Record { state: State::InDoubt { .. }, .. }))) => {
-                key.strip_prefix(RECORDS).map(|id| (id.into(), record))
-            }
-            _ => None,
-        })
-    }
-}
-
-fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
-}
-
-/// Joins the parts of an argument, on the stack unless they are large.
-struct Joined<'a, const N: usize>([&'a [u8]; N]);
-
-impl<const N: usize> ToRedisArgs for Joined<'_, N> {
-    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
-        let mut joined =
-            SmallVec::<[u8; 512]>::with_capacity(self.0.iter().map(|part| part.len()).sum());
-        self.0.iter().for_each(|part| joined.extend_from_slice(part));
-        out.write_arg(&joined);
-    }
-}
-
-/// The record that a step would write. The layout is described at the head of record.lua.
-struct Encoded<'a>(&'a Step);
-
-impl ToRedisArgs for Encoded<'_> {
-    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
-        let (Self(step), mut window) = (self, itoa::Buffer::new());
-        let (state, tail) = match &step.action {
-            Action::Complete(Payload::Value(bytes)) => (VALUE, &bytes[..]),
-            Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
-            _ => (PENDING, window.format(millis(step.window)).as_bytes()),
-        };
-        Joined([&[FORMAT, state], &step.owner.0, step.fingerprint.digest(), tail])
-            .write_redis_args(out);
-    }
-}
-
-fn decode(stored: Vec<u8>, ttl: Option<i64>) -> Option<Record> {
-    let stored = Bytes::from(stored);
-    let (&[FORMAT, state], rest) = stored.split_first_chunk()? else { return None };
-    let (owner, rest) = rest.split_first_chunk()?;
-    let (fingerprint, tail) = rest.split_first_chunk()?;
-    let state = match state {
-        VALUE => State::Done(Payload::Value(stored.slice_ref(tail))),
-        UNSTORABLE => State::Done(Payload::Unstorable(String::from_utf8_lossy(tail).into())),
-        PENDING => {
-            let window: i64 = str::from_utf8(tail).ok()?.parse().ok()?;
-            let age = u64::try_from(window.checked_sub(ttl?)?).map(Duration::from_millis);
-            age.map_or(State::Running, |age| State::InDoubt { age })
-        }
-        _ => return None,
-    };
-    Some(Record {
-        owner: Token(*owner),
-        fingerprint: Fingerprint::from_digest(*fingerprint),
-        state,
-    })
-}
-
-fn reply(value: Value) -> Option<Reply> {
-    let record = match value {
-        Value::Int(1) => return Some(Reply::Applied),
-        Value::Nil => None,
-        Value::BulkString(done) => Some(decode(done, None)?),
-        Value::Array(pair) => match <[Value; 2]>::try_from(pair).ok()? {
-            [Value::BulkString(pending), Value::Int(ttl)] => Some(decode(pending, Some(ttl))?),
-            _ => return None,
-        },
-        _ => return None,
-    };
-    Some(Reply::Refused(record))
-}
-
-#[async_trait]
-impl Store for RedisStore {
-    async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
-        if let (Action::Claim { .. }, Some(eviction)) = (&step.action, &self.eviction)
-            && let Some(reason) = eviction.why_unsafe(&self.redis)
-        {
-            // Replays go on, but no work starts whose record the server might drop.
-            return match self.apply(id, &Step { action: Action::Read, ..step.clone() }).await {
-                Ok(Reply::Refused(Some(record))) => Ok(Reply::Refused(Some(record))),
-                _ => Err(StoreError::not_sent(reason)),
-            };
-        }
+    /// Does a step, and keeps `index` in the same script call if one is given.
+    async fn write(
+        &self,
+        id: &RecordId,
+        step: &Step,
+        index: Option<&str>,
+    ) -> Result<Reply, StoreError> {
         let take_over;
         let (script, action, lease, replicas): (_, &[u8], _, _) = match step.action {
             Action::Claim { lease } => (&CLAIM, b"c", lease, self.replicas),
@@ -220,9 +119,9 @@ impl Store for RedisStore {
             Action::Read => (&CLAIM, b"g", Duration::ZERO, 0),
         };
         let key = Joined([RECORDS.as_bytes(), id.as_str().as_bytes()]);
-        let ttl = millis(lease).saturating_add(millis(step.window)).max(1);
+        let ttl = ttl_after(lease, step);
         let mut was_sent = false;
-        if action == b"c" && replicas == 0 {
+        if action == b"c" && replicas == 0 && index.is_none() {
             // A new key and a replay need no logic, and cost the server a third less without a
             // script. In every other case this changes nothing, and the script decides.
             let mut set = Cmd::with_capacity(7, id.as_str().len() + 112);
@@ -237,11 +136,38 @@ impl Store for RedisStore {
             }
         }
         let call = self.redis.step(script).wait_for_replicas(replicas);
-        match call.arg(key).arg(action).arg(Encoded(step)).arg(ttl).run().await {
+        let call = match index {
+            Some(index) => call.arg(&key).arg(index),
+            None => call.arg(&key).arg(&key),
+        };
+        match call.arg(action).arg(Encoded(step)).arg(ttl).run().await {
             Ok(value) => reply(value).ok_or(StoreError::Unreadable),
             // The pending record that SET met may be its own, from before a lost reply.
             Err(error) if was_sent && !error.may_have_applied() => Err(StoreError::backend(error)),
             Err(error) => Err(error.into()),
+        }
+    }
+}
+
+#[async_trait]
+impl Store for RedisStore {
+    async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
+        if let (Action::Claim { .. }, Some(eviction)) = (&step.action, &self.eviction)
+            && let Some(reason) = eviction.why_unsafe(&self.redis)
+        {
+            // Replays go on, but no work starts whose record the server might drop.
+            return match self.apply(id, &Step { action: Action::Read, ..step.clone() }).await {
+                Ok(Reply::Refused(Some(record))) => Ok(Reply::Refused(Some(record))),
+                _ => Err(StoreError::not_sent(reason)),
+            };
+        }
+        self.redis.ready().await?;
+        match self.redis.is_sharded() {
+            true => {
+                Box::pin(index::keep_beside(&self.redis, (id, step), self.write(id, step, None)))
+                    .await
+            }
+            false => self.write(id, step, Some(index::INDEX)).await,
         }
     }
 
@@ -251,50 +177,11 @@ impl Store for RedisStore {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<Page<(RecordId, Record)>, StoreError> {
-        // An index of pending records would cost every call two more writes, in another slot.
-        let prefix = [RECORDS, prefix].concat();
-        let mut page = Page { items: Vec::new(), next: cursor.map(str::to_owned) };
-        for _ in 0..SCANS_PER_PAGE {
-            let count = limit.clamp(100, SCAN_COUNT);
-            let found = self.redis.scan(&prefix, page.next.as_deref(), count).await?;
-            let records = try_join_all(found.keys.iter().map(|key| self.if_in_doubt(key))).await?;
-            page.items.extend(records.into_iter().flatten());
-            page.next = found.next;
-            if page.next.is_none() || page.items.len() >= limit {
-                break;
-            }
-        }
-        Ok(page)
+        index::in_doubt(&self.redis, prefix, cursor, limit).await
     }
 }
 
-#[async_trait]
-impl MachineStore for RedisStore {
-    async fn shift(&self, key: &str, shift: &Shift<'_>) -> Result<Move, StoreError> {
-        let ttl = shift.ttl.map(|ttl| millis(ttl).to_string()).unwrap_or_default();
-        let call = self.redis.step(&SHIFT).wait_for_replicas(self.replicas);
-        let call =
-            call.arg([POSITIONS, key].concat()).arg(shift.to).arg(&shift.mover.0[..]).arg(ttl);
-        let call = call.arg((REMEMBERED_MOVES - 1) * size_of::<Token>()).arg(shift.from);
-        match call.run().await? {
-            Value::Int(1) => Ok(Move::Applied),
-            Value::Nil => Ok(Move::Refused { current: None }),
-            Value::BulkString(state) if state == shift.to.as_bytes() => Ok(Move::AlreadyApplied),
-            Value::BulkString(state) => {
-                let state = String::from_utf8(state).map_err(|_| StoreError::Unreadable)?;
-                Ok(Move::Refused { current: Some(state) })
-            }
-            _ => Err(StoreError::Unreadable),
-        }
-    }
-
-    async fn state(&self, key: &str) -> Result<Option<String>, StoreError> {
-        let get = Cmd::get([POSITIONS, key].concat());
-        let state = |stored: Vec<u8>| {
-            let (&[FORMAT, length], rest) = stored.split_first_chunk()? else { return None };
-            String::from_utf8(rest.get(..length.into())?.to_vec()).ok()
-        };
-        let stored: Option<Vec<u8>> = self.redis.command(&get).await?;
-        stored.map(|stored| state(stored).ok_or(StoreError::Unreadable)).transpose()
-    }
+/// The milliseconds until a record that `step` writes with this lease expires.
+fn ttl_after(lease: Duration, step: &Step) -> u64 {
+    millis(lease).saturating_add(millis(step.window)).max(1)
 }

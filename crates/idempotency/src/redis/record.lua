@@ -1,6 +1,7 @@
 -- One step on one idempotency record. `Entry::advance` in record.rs is the definition.
 --
 -- key     the record's key
+-- index   the key of the index in index.lua, or `key` again if this script cannot reach that
 -- action  'c' claim, 'r' renew, 'd' complete, 'x' release, 'g' read, or for a take-over
 --         't', the old owner's token (16 bytes) and the settling delay in ms
 -- new     the record to write, which also names the asker
@@ -21,7 +22,7 @@ for i = 1, #found do
   records[keys[i]] = found[i]
 end
 
-return function(key, action, new, ttl)
+local function step(key, index, action, new, ttl)
   local old, allowed = records[key], false
   if not old then
     allowed = action == 'c' or action == 'd'
@@ -43,5 +44,11 @@ return function(key, action, new, ttl)
     call('PSETEX', key, ttl, new)
     records[key] = new
   end
+  if index ~= key then
+    if old then note(index, key .. sub(old, 3, 18), '') end
+    if action ~= 'x' and action ~= 'd' then note(index, key .. sub(new, 3, 18), ttl) end
+  end
   return 1
 end
+
+return step, write_index

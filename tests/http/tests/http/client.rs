@@ -165,11 +165,10 @@ async fn a_post_that_is_known_never_to_have_been_sent_is_sent_again() {
 }
 
 #[tokio::test]
-#[expect(deprecated, reason = "ring is the provider that builds fastest")]
 async fn a_certificate_that_fails_its_check_is_permanent() {
     let server = testkit::RedisConfig::new().tls().start().await;
     let tls = rustls::ClientConfig::builder_with_provider(
-        rustls::crypto::ring::default_provider().into(),
+        rustls::crypto::aws_lc_rs::default_provider().into(),
     );
     let tls = tls.with_safe_default_protocol_versions().unwrap();
     let tls = tls.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();

@@ -215,6 +215,23 @@ impl Deployment {
         }
     }
 
+    /// Holds everything up for longer than a lease.
+    async fn stall(&self) {
+        match self {
+            Self::Single(_, proxy) | Self::Postgres(_, proxy) => {
+                proxy.stall();
+                sleep(ms(1000)).await;
+                proxy.restore();
+            }
+            _ => {
+                let pause =
+                    self.servers().into_iter().map(|it| it.execute(&["CLIENT", "PAUSE", "700"]));
+                join_all(pause).await;
+                sleep(ms(700)).await;
+            }
+        }
+    }
+
     /// The fault that is particular to this deployment.
     async fn upheaval(&mut self, next_key: u64) -> &'static str {
         match self {
@@ -235,6 +252,16 @@ impl Deployment {
         }
         "restarts"
     }
+}
+
+/// Far more callers than can be served in time, who leave at any point of their calls.
+async fn overload(calls: &Idempotency, ledger: &Ledger, seed: u64) {
+    let caller = async |number| {
+        let (mut rng, key) = (StdRng::seed_from_u64(seed ^ number), ledger.next_key().await);
+        let patience = ms(rng.random_range(0..500));
+        let _ = tokio::time::timeout(patience, request(calls, ledger, key, &mut rng)).await;
+    };
+    join_all((0..3000).map(caller)).await;
 }
 
 /// Returns how many keys had their effect more than once, having checked all else if none did.
@@ -258,7 +285,7 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
         testkit::wait_until("progress", || async { keys().await > before + 20 }).await;
         let victim = &mut workers[rng.random_range(0..PROCESSES)];
         assert!(!victim.has_exited(), "a worker crashed");
-        let fault = match round % 8 {
+        let fault = match round % 11 {
             1 => {
                 victim.kill();
                 while let Some(line) = victim.hear().await {
@@ -279,6 +306,20 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
                 "script flushes"
             }
             6 => deployment.upheaval(ledger.next_key().await).await,
+            7 => {
+                deployment.stall().await;
+                "stalls"
+            }
+            8 if let Deployment::Single(_, proxy) | Deployment::Postgres(_, proxy) =
+                &deployment =>
+            {
+                proxy.silence_open_connections();
+                "silences"
+            }
+            10 => {
+                overload(&connect(&url, owner_check).await, &ledger, rng.random()).await;
+                "overloads"
+            }
             _ => {
                 victim.pause();
                 sleep(ms(rng.random_range(350..700))).await;
@@ -288,7 +329,7 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
         };
         *faults.entry(fault).or_default() += 1;
         let enough = match owner_check {
-            true => round >= 8 && keys().await >= setting("CHAOS_OPERATIONS", 1000),
+            true => round >= 11 && keys().await >= setting("CHAOS_OPERATIONS", 1000),
             false => round >= 200 || doubled().await > 0,
         };
         if enough {

@@ -1,6 +1,9 @@
 //! Every part that uses a store, while that store is sick.
 
 mod backlog;
+mod batches;
+mod deployments;
+mod doubts;
 mod postgres;
 mod redis;
 mod schema;

@@ -14,7 +14,7 @@ use staunch::{
     },
     sql::Database,
 };
-use testkit::{Postgres, Proxy};
+use testkit::{PgBouncer, Postgres, Proxy};
 use tokio::time::{sleep, timeout};
 
 use crate::support::*;
@@ -55,7 +55,10 @@ impl Part {
             }
             Self::Transactions(db) => {
                 let insert = |mut tx| async move {
-                    sqlx::query("INSERT INTO items DEFAULT VALUES").execute(&mut tx).await
+                    sqlx::query("INSERT INTO items DEFAULT VALUES")
+                        .persistent(false)
+                        .execute(&mut tx)
+                        .await
                 };
                 db.run(&Policy::standard("db"), insert).await.is_ok()
             }
@@ -147,7 +150,11 @@ async fn a_burst_far_above_capacity_leaves_no_key_claimed() {
     let (server, direct, _) = start().await;
     let pool = PgPoolOptions::new().max_connections(POOL).connect_lazy(&server.url()).unwrap();
     let store = idempotency::PostgresStore::new(pool).await.unwrap();
-    let calls = Idempotency::new("charge", store).store_timeout(ms(1000));
+    let slow = "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep(0.0005); RETURN NEW; END';
+        CREATE TRIGGER slow BEFORE INSERT ON staunch_idempotency FOR EACH ROW EXECUTE FUNCTION slow()";
+    sqlx::raw_sql(slow).execute(&direct).await.unwrap();
+    let calls = Idempotency::new("charge", store).store_timeout(ms(2000));
     let each = |number| {
         let calls = calls.clone();
         tokio::spawn(async move { charge(&calls, number).await.is_ok() })
@@ -159,4 +166,29 @@ async fn a_burst_far_above_capacity_leaves_no_key_claimed() {
     let states = "SELECT state, count(*) FROM staunch_idempotency GROUP BY state";
     let states: Vec<(String, i64)> = sqlx::query_as(states).fetch_all(&direct).await.unwrap();
     assert_eq!(states, [("done".to_owned(), succeeded)]);
+}
+
+#[tokio::test]
+async fn every_part_works_behind_pgbouncer() {
+    let server = Postgres::start().await;
+    let bouncer = PgBouncer::start(&server).await;
+    let url = server.url_via(bouncer.port());
+    let pool = PgPool::connect(&url).await.unwrap();
+    sqlx::raw_sql("CREATE TABLE items (id serial)").execute(&pool).await.unwrap();
+    let parts = Part::all(&url).await;
+    assert_eq!(join_all(parts.iter().map(|part| part.burst(100, ms(60_000)))).await, [100; 3]);
+
+    let store = idempotency::PostgresStore::new(pool.clone()).await.unwrap();
+    let calls = Idempotency::new("payout", store);
+    let pay = async |number| {
+        let mut tx = pool.begin().await.unwrap();
+        if let idempotency::InTransaction::First(claim) =
+            calls.claim_in(&mut tx, &key(number)).await.unwrap()
+        {
+            claim.complete(&mut tx, number).await.unwrap();
+        }
+        tx.commit().await.unwrap();
+        charge(&calls, number).await.unwrap().replayed
+    };
+    assert_eq!(join_all((0..50).map(pay)).await, [true; 50]);
 }

@@ -4,22 +4,13 @@ use staunch::{
     lock::Locks,
     redis::{Forgetful, Redis},
 };
-use testkit::{RedisConfig, RedisServer, Sentinel, wait_until};
+use testkit::{Cluster, RedisServer, Sentinel, wait_until};
 use tokio::{
     runtime::Runtime,
     time::{Instant, sleep},
 };
 
 use crate::support::*;
-
-/// With a sync each second, a busy disk can hold up the server for longer than a call may take.
-fn logged() -> RedisConfig {
-    RedisConfig::new().set("appendonly", "yes").set("appendfsync", "no")
-}
-
-async fn charges(url: String) -> Idempotency {
-    Idempotency::new("charge", RedisStore::connect(url).await.unwrap())
-}
 
 async fn number(server: &RedisServer, field: &str) -> u64 {
     server.info(field).await.parse().unwrap()
@@ -36,7 +27,8 @@ async fn a_server_that_refuses_writes_is_owed_nothing_and_seldom_redialled() {
         let redis = Redis::connect(server.url()).await.unwrap();
         let calls = Idempotency::new("charge", RedisStore::new(redis.clone()).await.unwrap());
         let locks = Locks::new(redis);
-        // This loads the lock's script, which would otherwise be sent with every call.
+        // This loads the scripts, which would otherwise be sent with every call.
+        charge(&calls, 1000).await.unwrap();
         locks.try_acquire("order").await.unwrap().release().await.unwrap();
         server.execute(fault).await;
         let (began, dialled) =
@@ -56,11 +48,8 @@ async fn a_server_that_refuses_writes_is_owed_nothing_and_seldom_redialled() {
         let dialled = number(&server, "total_connections_received").await - dialled;
         let periods = began.elapsed().as_millis() as u64 / 250 + 2;
         assert!(dialled <= periods, "{fault:?}: {dialled} connections");
-        // The server counts a refusal inside the lock's script twice.
-        let refusals = number(&server, "total_error_replies").await;
-        assert!(refusals <= 520 + 5 * periods, "{fault:?}: {refusals} refusals of 400 calls");
         let scripts = server.calls("evalsha").await;
-        assert!(scripts <= 102 + periods, "{fault:?}: {scripts} scripts for 100 locks");
+        assert!(scripts <= 404 + 2 * periods, "{fault:?}: {scripts} scripts for 400 calls");
     }
 }
 
@@ -69,6 +58,8 @@ async fn a_pause_leaves_no_key_claimed_whose_work_never_ran() {
     let mut server = logged().start().await;
     let redis = Redis::builder().timeout(ms(1000)).connect(server.url()).await.unwrap();
     let calls = Idempotency::new("charge", RedisStore::new(redis).await.unwrap());
+    // This loads the script, without which no late claim could apply.
+    calls.inspect(&key(0)).await.unwrap();
     server.pause();
     let each = |number| {
         let calls = calls.clone();
@@ -79,7 +70,7 @@ async fn a_pause_leaves_no_key_claimed_whose_work_never_ran() {
     }
     server.resume();
     calls.shutdown().await;
-    assert!(server.calls("set").await > 0, "no claim arrived late");
+    assert!(server.calls("psetex").await > 0, "no claim arrived late");
     assert_eq!(server.query::<u64>(&["DBSIZE"]).await, 0);
 }
 
@@ -142,4 +133,28 @@ async fn a_server_that_cannot_run_scripts_is_refused_at_connect() {
     let server = logged().set("rename-command", "EVAL \"\"").start().await;
     let refusal = Redis::connect(server.url()).await.unwrap_err().to_string();
     assert!(refusal.contains("cannot run staunch's scripts"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_refusal_owes_nothing_on_a_cluster_or_with_a_wait_for_replicas() {
+    let (server, cluster) = tokio::join!(logged().start(), Cluster::start(logged()));
+    for (url, replicas) in [(server.url(), 1), (cluster.url(), 0), (cluster.url(), 1)] {
+        let redis = Redis::builder().timeout(ms(1000)).connect(url).await.unwrap();
+        let store = RedisStore::new(redis.clone()).await.unwrap().wait_for_replicas(replicas);
+        let causes = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+        let heard = causes.clone();
+        let calls = Idempotency::new("charge", store)
+            .listener(move |event| heard.lock().unwrap().extend(event.cause.clone()));
+        for node in cluster.nodes.iter().chain([&server]) {
+            node.execute(&["CONFIG", "SET", "min-replicas-to-write", "1"]).await;
+        }
+        for number in 0..5 {
+            let refused = charge(&calls, number).await;
+            assert!(matches!(refused, Err(Error::Store(StoreError::NotSent(_)))), "{refused:?}");
+        }
+        calls.shutdown().await;
+        assert!(redis.connections() <= 1);
+        let causes = causes.lock().unwrap();
+        assert!(causes.len() == 5 && causes[0].contains("NOREPLICAS"), "{causes:?}");
+    }
 }

@@ -4,6 +4,8 @@ use staunch::{idempotency, saga, saga::store::Store};
 use staunch_store::postgres::Schema;
 use testkit::Postgres;
 
+use crate::support::*;
+
 async fn count(pool: &PgPool, query: &'static str) -> i64 {
     sqlx::query_scalar(query).fetch_one(pool).await.unwrap()
 }
@@ -55,4 +57,18 @@ async fn a_purge_of_a_partitioned_table_takes_only_expired_rows() {
     assert_eq!(count(&pool, "SELECT count(*) FROM staunch_sagas WHERE due > now()").await, 500);
     let live = "SELECT count(*) FROM staunch_idempotency WHERE expires > now()";
     assert_eq!(count(&pool, live).await, 500);
+}
+
+#[tokio::test]
+async fn the_tables_of_the_first_release_open_whole() {
+    let server = Postgres::start().await;
+    let pool = PgPool::connect(&server.url()).await.unwrap();
+    run(&pool, include_str!("ae01616.sql")).await;
+
+    let store = idempotency::PostgresStore::new(pool.clone()).await.unwrap();
+    let calls = idempotency::Idempotency::new("charge", store);
+    let replay = charge(&calls, 1).await.unwrap();
+    assert_eq!((replay.value, replay.replayed, doubts(&calls).await), (41, true, vec![2]));
+    let sagas = saga::PostgresStore::new(pool).await.unwrap();
+    assert_eq!(sagas.read("order", "17").await.unwrap().unwrap().status, saga::Status::Done);
 }
