@@ -64,7 +64,7 @@ impl Shop {
     async fn open(url: &str, database: &Arc<Database>) -> anyhow::Result<Self> {
         let builder = Cache::builder("example-product", Duration::from_secs(1800));
         let builder =
-            if url.is_empty() { builder } else { builder.redis(Redis::connect(url).await?) };
+            if url.is_empty() { builder } else { builder.redis(Redis::connect_lazy(url)?) };
         Ok(Self { products: builder.build().await?, database: Arc::clone(database) })
     }
 

@@ -210,7 +210,7 @@ async fn a_waiting_duplicate_whose_store_dies_is_not_told_that_nothing_ran() {
     let duplicate = async {
         has_started.await.unwrap();
         let kill = async {
-            testkit::wait_until("its second look", || async { server.calls("set").await >= 3 })
+            testkit::wait_until("its second look", || async { server.calls("mget").await >= 3 })
                 .await;
             server.kill();
         };
