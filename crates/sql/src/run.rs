@@ -46,7 +46,9 @@ impl<DB: Backend> Database<DB> {
             let mut in_doubt = false;
             let attempting = async {
                 loop {
-                    match attempts.run(self.attempt(&mut work, &mut in_doubt)).await {
+                    // Without a box, callers' futures can nest past the compiler's limit.
+                    let attempt = Box::pin(self.attempt(&mut work, &mut in_doubt));
+                    match attempts.run(attempt).await {
                         ControlFlow::Break(outcome) => break outcome,
                         ControlFlow::Continue(rest) => attempts = rest,
                     }
