@@ -46,10 +46,10 @@ const GAUGES: [(&str, f64, f64); 4] = [
 fn settings() -> String {
     let mut settings: toml::Table =
         include_str!("../examples/orders/settings.toml").parse().unwrap();
-    for (name, seconds) in
-        [("window_secs", WINDOW.as_secs() as i64), ("lease_secs", 2), ("price_ttl_secs", 5)]
-    {
-        settings[name] = seconds.into();
+    let window = WINDOW.as_secs() as i64;
+    let times = [("window", window), ("keep_doubt", 3 * window), ("lease", 2), ("price_ttl", 5)];
+    for (name, seconds) in times {
+        settings[&format!("{name}_secs")] = seconds.into();
     }
     settings.to_string()
 }
@@ -155,6 +155,10 @@ impl Customers {
                 Ok(answer) => answers.extend(answer),
                 Err(_) => _ = self.hang_ups.fetch_add(1, Relaxed),
             }
+            // These never come back, so it is up to the service to finish what they began.
+            if dice.random_bool(0.5) {
+                return answers;
+            }
         }
         if dice.random_bool(0.25) {
             answers
@@ -220,7 +224,7 @@ fn growing(samples: &[[u64; 4]]) -> Vec<&'static str> {
 }
 
 /// Checks the gateway's ledger against the database, and the database against what was answered.
-async fn audit(gateway: &PretendGateway, database: &PgPool, answers: &[Vec<Value>]) {
+async fn audit(gateway: &PretendGateway, database: &PgPool, answers: &[(u64, Vec<Value>)]) {
     let rows: Vec<(String, String, String)> =
         sqlx::query_as("SELECT account, id, status FROM shop_orders")
             .fetch_all(database)
@@ -239,14 +243,14 @@ async fn audit(gateway: &PretendGateway, database: &PgPool, answers: &[Vec<Value
         *totals.entry(status).or_default() += 1;
     }
     assert!(charges.is_empty(), "charged with no order: {charges:?}");
-    assert_eq!(orders.len(), answers.len(), "each customer has an order");
-    for answer in answers.iter().flatten() {
-        let (id, status) = orders[answer["account"].as_str().unwrap()];
-        let told = &answer["status"];
-        assert!(answer["id"] == *id && (told == status || told == "pending"), "{answer}: {status}");
+    for (number, answers) in answers {
+        for answer in answers {
+            let (id, status) = orders[&*format!("customer-{number}")];
+            assert_eq!(*answer, json!({ "id": id, "status": status }));
+        }
     }
-    let pending = answers.iter().filter(|answers| answers[0]["status"] == "pending").count();
-    println!("{} orders: {totals:?}; {pending} were first answered as pending", rows.len());
+    let unattended = rows.len() - answers.iter().filter(|(_, answers)| !answers.is_empty()).count();
+    println!("{} orders: {totals:?}; {unattended} had customers who left for good", rows.len());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -288,7 +292,9 @@ async fn the_order_service_charges_once_and_levels_off() {
         let mut ticks = interval(BETWEEN_CUSTOMERS);
         loop {
             let time_left = end.saturating_duration_since(ticks.tick().await);
-            visits.spawn(customers.clone().visit(visits.len() as u64, time_left));
+            let number = visits.len() as u64;
+            let visit = customers.clone().visit(number, time_left);
+            visits.spawn(async move { (number, visit.await) });
         }
     };
     let watch_and_crash = async {
@@ -316,13 +322,12 @@ async fn the_order_service_charges_once_and_levels_off() {
     *customers.url.lock().unwrap() = url;
     let answers = visits.join_all().await;
     let database = PgPool::connect(&postgres.url()).await.unwrap();
-    wait_until("every order to be settled", || async {
-        let pending = sqlx::query("SELECT 1 FROM shop_orders WHERE status = 'pending' LIMIT 1");
-        pending.fetch_optional(&database).await.unwrap().is_none()
+    // The leases of the old process must have ended, and the latest charges had time to land.
+    sleep(Duration::from_secs(3)).await;
+    wait_until("every request to be settled", || async {
+        redis.query::<u64>(&["ZCARD", "staunch:pending"]).await == 0
     })
     .await;
-    // The latest charges must have had their chance to land.
-    sleep(Duration::from_secs(3)).await;
 
     let mut counters: Vec<_> = scrape.lines().filter(|line| line.starts_with("staunch_")).collect();
     counters.sort_unstable();

@@ -1,28 +1,26 @@
-//! The HTTP side. `POST /orders` answers with the order and its status: 201 if that is final, and
-//! 202 if it is pending, when the client follows `Location` until it is not. After a 409, a 5xx or
-//! no answer, the client sends the same request again with the same `Idempotency-Key`.
+//! The HTTP side. `POST /orders` answers 201 with the order's ID and status. After a 409, a 5xx or no
+//! answer, the client sends the same request again with the same `Idempotency-Key`. If it never
+//! does, the order is finished all the same.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension, Json, Router,
     extract::{Path, Request, State},
-    http::{StatusCode, header::LOCATION},
+    http::{StatusCode, header::CONTENT_TYPE},
     middleware::{self, Next},
     response::{IntoResponse, Response, Result},
     routing::{get, post},
 };
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Deserialize;
+use serde_json::json;
 use staunch::{
-    http::{DeadlineLayer, IdempotencyKeyLayer, Problem},
-    idempotency::{Claim, Idempotency},
+    http::{DeadlineLayer, IdempotencyKeyLayer, Problem, StoredResponse},
+    idempotency::{Claim, Doubt, Recovery},
 };
 
-use crate::{
-    books::Entry,
-    shop::{Order, Shop, Status},
-};
+use crate::shop::{Order, Shop, Status};
 
 #[derive(Clone)]
 struct Account(String);
@@ -34,18 +32,16 @@ struct Purchase {
     cents: i64,
 }
 
-pub fn router(shop: Arc<Shop>, keys: Idempotency, prometheus: PrometheusHandle) -> Router {
-    let once = IdempotencyKeyLayer::new(keys, |request| {
+pub fn router(shop: Arc<Shop>, prometheus: PrometheusHandle) -> Router {
+    let once = IdempotencyKeyLayer::new(shop.keys.clone(), |request| {
         Some(request.extensions.get::<Account>()?.0.clone())
     });
-    // After a crash in the handler, the retry runs it again. That is right only because
-    // `Shop::place` is safe to repeat.
-    let once = once.required().safe_to_rerun();
+    let hooks_shop = shop.clone();
+    let once = once.required().recover(move |doubt| finish(hooks_shop.clone(), doubt));
     // A layer wraps the routes above it. A replay skips all that is inside `once`, so
     // authentication goes outside.
     Router::new()
-        .route("/orders", post(place).layer(once))
-        .route("/orders/{id}", get(order))
+        .route("/orders", post(place).layer(once).get(orders))
         .layer(middleware::from_fn(authenticate))
         .route("/prices/{product}", get(price))
         .route("/metrics", get(async move || metrics(&prometheus)))
@@ -66,37 +62,37 @@ async fn place(
     Extension(Account(account)): Extension<Account>,
     Json(Purchase { product, cents }): Json<Purchase>,
 ) -> Result<Response> {
+    let claim = Claim::current().ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
     // The same account and key always give the same ID.
-    let id = Claim::current().ok_or(StatusCode::INTERNAL_SERVER_ERROR)?.downstream_key();
-    let placed = shop.place(Order { id, account, product, cents, status: Status::Pending }).await;
-
-    // An error means that this request charged nothing. Unmarked, it would be replayed all day.
-    let order = match placed.map_err(|error| Problem::from(error).nothing_happened())? {
-        Entry::New(order) => order,
-        Entry::Existing(order) if (order.product, order.cents) == (product, cents) => order,
-        Entry::Existing(_) => return Ok(refuse("this key was used for another order")),
-        Entry::NotOnSale => return Ok(refuse("there is no such product at that price")),
-    };
-    let code = match order.status {
-        Status::Pending => StatusCode::ACCEPTED,
-        _ => StatusCode::CREATED,
-    };
-    Ok((code, [(LOCATION, format!("/orders/{}", order.id))], Json(order)).into_response())
+    let order = Order { id: claim.downstream_key(), account, product, cents };
+    let key = claim.key_for_steps().await?;
+    claim.note(json!(order).to_string()).await?;
+    Ok(answer(&order, shop.place(&order, &key).await?).into_response())
 }
 
-fn refuse(why: &'static str) -> Response {
-    Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "bad_order", why)
-        .nothing_happened()
-        .into_response()
+/// Finishes an order whose handler failed or died. staunch calls it until it knows the answer.
+async fn finish(shop: Arc<Shop>, doubt: Doubt) -> Recovery<StoredResponse> {
+    // The handler writes its note before its first step.
+    let Some(note) = doubt.note() else { return Recovery::NeverHappened };
+    let Ok(order) = serde_json::from_str(note) else { return Recovery::Unknown };
+    let placed = shop.place(&order, &doubt.key_for_steps()).await;
+    placed.map_or(Recovery::Unknown, |status| Recovery::Found(answer(&order, status).into()))
 }
 
-async fn order(
+fn answer(order: &Order, status: Option<Status>) -> axum::http::Response<String> {
+    let (code, body) = match status {
+        Some(status) => (StatusCode::CREATED, json!({ "id": order.id, "status": status })),
+        None => (StatusCode::UNPROCESSABLE_ENTITY, json!({ "error": "not on sale at that price" })),
+    };
+    let (head, _) = (code, [(CONTENT_TYPE, "application/json")]).into_response().into_parts();
+    axum::http::Response::from_parts(head, body.to_string())
+}
+
+async fn orders(
     State(shop): State<Arc<Shop>>,
     Extension(Account(account)): Extension<Account>,
-    Path(id): Path<String>,
-) -> Result<Json<Order>> {
-    let order = shop.books.find(&id).await.map_err(Problem::from)?;
-    Ok(Json(order.filter(|order| order.account == account).ok_or(StatusCode::NOT_FOUND)?))
+) -> Result<Json<Vec<(String, String)>>, Problem> {
+    Ok(Json(shop.books.orders(&account).await?))
 }
 
 async fn price(State(shop): State<Arc<Shop>>, Path(product): Path<i64>) -> Result<Json<i64>> {

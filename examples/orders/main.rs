@@ -1,5 +1,5 @@
-//! An order service: axum, idempotency keys, a payment gateway that fails, a cached read inside a
-//! lazy transaction, policies from a file, and Prometheus metrics. Read `shop.rs` first.
+//! An order service: axum, idempotency keys, steps, a payment gateway that fails, a cache,
+//! retried transactions, policies from a file, and Prometheus metrics. Read `shop.rs` first.
 //!
 //! It tries itself out and ends. With the argument `serve`, it goes on until you stop it.
 //!
@@ -33,6 +33,7 @@ use crate::{books::Books, gateway::Gateway, pretend_gateway::PretendGateway, sho
 #[serde(deny_unknown_fields)]
 struct Settings {
     window_secs: u64,
+    keep_doubt_secs: u64,
     lease_secs: u64,
     settle_after_secs: u64,
     price_ttl_secs: u64,
@@ -63,18 +64,17 @@ async fn main() -> anyhow::Result<()> {
     let shop = Arc::new(Shop {
         books: Books::open(policies.get("database")?, prices.build().await?).await?,
         gateway: Gateway::new(gateway_url, policies.get("gateway")?)?,
+        keys: Idempotency::new("shop-order", common::store().await?)
+            .window(seconds(settings.window_secs))
+            .keep_doubt_for(seconds(settings.keep_doubt_secs))
+            .lease(seconds(settings.lease_secs))
+            .settle_after(seconds(settings.settle_after_secs)),
     });
-    let keys = Idempotency::new("shop-order", common::store().await?)
-        .window(seconds(settings.window_secs))
-        .lease(seconds(settings.lease_secs));
-
-    // Every instance may do this, as settling an order twice does no harm.
-    tokio::spawn(shop.clone().keep_settling(seconds(settings.settle_after_secs)));
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
     println!("Listening on {url}");
-    let server = axum::serve(listener, api::router(shop, keys.clone(), prometheus));
+    let server = axum::serve(listener, api::router(shop, prometheus));
     if let Some(pretend) = pretend.filter(|_| !env::args().any(|arg| arg == "serve")) {
         tokio::spawn(server.into_future());
         timeout(seconds(60), tour::run(&url, &pretend)).await.context("the tour is stuck")??;

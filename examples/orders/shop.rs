@@ -1,26 +1,21 @@
 //! The rules that keep the money right.
 //!
-//! 1. An order is committed as `pending` before it is charged, so no charge is ever forgotten.
-//! 2. Only the request that inserted the row charges it. So there is no second charge even if the
-//!    idempotency record has expired, or Redis has lost it.
-//! 3. A charge that may have happened is never sent again. Its order stays `pending` until the
-//!    gateway either confirms the charge or voids it for good.
+//! 1. Each effect of an order is a step. Placing the order again replays the steps that finished,
+//!    and carries on from there.
+//! 2. A charge that may have happened is never sent again. It stays in doubt until the gateway
+//!    either confirms it or voids it for good.
 
-use std::{sync::Arc, time::Duration};
-
-use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-
-use crate::{
-    books::{Books, Entry, Failure},
-    gateway::Gateway,
+use staunch::{
+    http::Problem,
+    idempotency::{Idempotency, Key},
 };
 
-/// An order leaves `Pending` once, and then never changes.
+use crate::{books::Books, gateway::Gateway};
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
-    Pending,
     Paid,
     Declined,
     /// Not charged, and never will be. The customer may order again, under a new key.
@@ -33,36 +28,30 @@ pub struct Order {
     pub account: String,
     pub product: i64,
     pub cents: i64,
-    pub status: Status,
 }
 
 pub struct Shop {
     pub books: Books,
     pub gateway: Gateway,
+    pub keys: Idempotency,
 }
 
 impl Shop {
-    /// Safe to call again with the same order, whatever became of the last call.
-    pub async fn place(&self, order: Order) -> Result<Entry, Failure> {
-        let mut entry = self.books.enter(&order).await?;
-        if let Entry::New(order) = &mut entry {
-            let status = self.gateway.charge(order).await;
-            // If this write fails, the order is still pending, and `keep_settling` finishes it.
-            order.status = self.books.close(&order.id, status).await.unwrap_or(Status::Pending);
+    /// Gives `None` if there is no such product at that price. Safe to call again with the same
+    /// key, whatever became of the last call.
+    pub async fn place(&self, order: &Order, key: &Key) -> Result<Option<Status>, Problem> {
+        // As a step, so that a retry sees the same price.
+        let quote = self.keys.step("quote").safe_to_rerun();
+        if quote.run(key, || self.books.price(order.product)).await?.value != Some(order.cents) {
+            return Ok(None);
         }
-        Ok(entry)
-    }
 
-    /// Settles the orders that a lost reply, an outage or a crash has left pending for `age`.
-    pub async fn keep_settling(self: Arc<Self>, age: Duration) {
-        loop {
-            // What fails here is counted by its policy, and is still pending in the next round.
-            let overdue = self.books.pending_for(age).await.unwrap_or_default();
-            let settle = async |id: String| {
-                _ = self.books.close(&id, self.gateway.settle(&id).await).await;
-            };
-            stream::iter(overdue).for_each_concurrent(4, settle).await;
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        let charge = self.keys.step("charge").all_or_nothing();
+        let charge = charge.recover(|_| self.gateway.confirm_or_void(&order.id));
+        let status = charge.run(key, || self.gateway.charge(order)).await?.value;
+
+        let enter = self.keys.step("enter").safe_to_rerun();
+        enter.run(key, || self.books.enter(order, status)).await?;
+        Ok(Some(status))
     }
 }

@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use anyhow::ensure;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{
-    pretend_gateway::{Mood, PretendGateway},
-    shop::{Order, Status},
-};
+use crate::pretend_gateway::{Mood, PretendGateway};
 
 /// One for each customer below, and one more for the retry after `Busy`.
 pub const MOODS: [Mood; 6] = [
@@ -31,37 +28,33 @@ pub async fn run(url: &str, gateway: &PretendGateway) -> anyhow::Result<()> {
     let (http, key) = (reqwest::Client::builder().no_proxy().build()?, rand::random::<u64>());
     let get = |path: &str| http.get(format!("{url}{path}"));
 
-    println!("\nEach customer orders, and clicks again:");
-    let mut orders = Vec::new();
+    let cents: i64 = get("/prices/1").send().await?.error_for_status()?.json().await?;
+    let click = |name| {
+        let request = http.post(format!("{url}/orders")).header("account", name);
+        request.header("idempotency-key", key).json(&json!({ "product": 1, "cents": cents })).send()
+    };
+    println!("\nEach customer orders once, and goes away:");
     for (name, story) in CUSTOMERS {
-        let cents: i64 = get("/prices/1").send().await?.error_for_status()?.json().await?;
-        let click = async || {
-            let request = http.post(format!("{url}/orders")).header("account", name);
-            let request = request.header("idempotency-key", key);
-            request.json(&json!({ "product": 1, "cents": cents })).send().await?.error_for_status()
-        };
-        let (first, second) = (click().await?, click().await?);
-        let (code, replayed) =
-            (first.status(), second.headers().contains_key("idempotent-replayed"));
-        let order: Order = first.json().await?;
-        ensure!(replayed && order == second.json().await?, "{name} got two different answers");
-        println!("  {name}: {story:34} {code}, {:?}; then a replay", order.status);
-        orders.push(order);
+        println!("  {name}: {story:34} {}", click(name).await?.status());
     }
 
-    println!("\nOnce the orders in doubt are settled:");
-    for mut order in orders {
-        while order.status == Status::Pending {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            let request = get(&format!("/orders/{}", order.id)).header("account", &order.account);
-            order = request.send().await?.error_for_status()?.json().await?;
-        }
-        let mut charges = gateway.charges();
-        charges.retain(|charge| charge.account == order.account);
-        let charged: Vec<_> = charges.iter().map(|charge| charge.cents).collect();
-        println!("  {}: {:?}, and the gateway charged {charged:?}", order.account, order.status);
-        let owed = Vec::from_iter((order.status == Status::Paid).then_some(order.cents));
-        ensure!(charged == owed, "the gateway's ledger disagrees");
+    println!("\nThe service finishes every order by itself, and a second click gets that answer:");
+    for (name, _) in CUSTOMERS {
+        let answer = loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let listing = get("/orders").header("account", name).send().await?;
+            if listing.json::<Vec<Value>>().await?.len() == 1
+                && let Ok(response) = click(name).await?.error_for_status()
+            {
+                break response.json::<Value>().await?;
+            }
+        };
+        let status = &answer["status"];
+
+        let charges = gateway.charges().into_iter().filter(|charge| charge.account == name);
+        let charged: Vec<_> = charges.map(|charge| charge.cents).collect();
+        println!("  {name}: {status}, and the gateway charged {charged:?}");
+        ensure!(charged == Vec::from_iter((status == "paid").then_some(cents)), "a wrong charge");
     }
 
     let scrape = get("/metrics").send().await?.text().await?;

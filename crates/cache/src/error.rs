@@ -1,6 +1,6 @@
 use std::{convert::Infallible, fmt, sync::Arc};
 
-use staunch_core::{Class, Classify, Failure, SettingError, Stop};
+use staunch_core::{Class, Classify, Failure, Kind, SettingError, Stop};
 
 /// Why a read gave no answer. A failure of Redis is never the reason: reads go on without it.
 #[derive(Debug)]
@@ -51,15 +51,22 @@ impl<E: Classify> Classify for Error<E> {
             Self::Invalid(_) => Class::Permanent.into(),
         }
     }
-}
 
-#[cfg(feature = "http")]
-impl<E> From<Error<E>> for staunch_core::problem::Problem {
-    fn from(error: Error<E>) -> Self {
-        match error {
-            Error::Load(_) => Self::of(&Class::Transient),
-            Error::Stopped(stop) => stop.into(),
-            Error::Invalid(_) => Self::of(&Class::Permanent),
+    fn kind(&self) -> Option<Kind> {
+        match self {
+            Self::Load(error) => error.kind(),
+            Self::Stopped(stop) => stop.kind(),
+            Self::Invalid(_) => None,
         }
     }
 }
+
+#[cfg(feature = "http")]
+impl<E: Classify> From<Error<E>> for staunch_core::problem::Problem {
+    fn from(error: Error<E>) -> Self {
+        if let Error::Stopped(stop) = error { stop.into() } else { Self::of(&error) }
+    }
+}
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(Error<E>, E: Classify);

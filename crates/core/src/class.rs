@@ -82,11 +82,14 @@ pub struct Failure {
     pub given_up: bool,
     /// Whether the server said not to retry. Even `Retry::forever` obeys that.
     pub retry_forbidden: bool,
-    /// Whether it arose in this process, and so says nothing of the service's health.
+    /// Whether it says nothing of the service's health: it arose in this process, or is a replay.
     pub local: bool,
     /// Whether the server only said that it is still working on an earlier attempt. Asking again
     /// then uses neither an attempt nor the budget, for up to `max_retry_after` in all.
     pub in_progress: bool,
+    /// Whether its only doubt is that an HTTP client may have followed a redirect. A client that
+    /// reports its redirects can take that doubt away.
+    pub doubts_only_a_redirect: bool,
 }
 
 impl Failure {
@@ -111,7 +114,15 @@ impl Failure {
     /// States whether the call may have had its effect, where more is known than the class says.
     #[must_use]
     pub fn in_doubt(self, may_have_taken_effect: bool) -> Self {
-        Self { may_have_taken_effect, ..self }
+        Self { may_have_taken_effect, doubts_only_a_redirect: false, ..self }
+    }
+
+    /// Says that the request which failed may have been made to follow a redirect, after an
+    /// earlier one that took effect.
+    #[must_use]
+    pub fn maybe_redirected(self) -> Self {
+        let doubts_only_a_redirect = self.doubts_only_a_redirect || !self.may_have_taken_effect;
+        Self { may_have_taken_effect: true, doubts_only_a_redirect, ..self }
     }
 }
 
@@ -124,6 +135,7 @@ impl From<Class> for Failure {
             retry_forbidden: false,
             local: false,
             in_progress: false,
+            doubts_only_a_redirect: false,
         }
     }
 }

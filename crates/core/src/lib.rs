@@ -15,26 +15,23 @@ pub mod deadline;
 mod error;
 pub mod events;
 pub mod gate;
+pub mod integrations;
 #[doc(hidden)]
 pub mod internal;
 mod keyed;
-#[doc(hidden)]
 mod lift;
-mod nested;
-#[cfg(feature = "http")]
-#[doc(hidden)]
-pub mod problem;
+pub mod nested;
 mod setting;
-#[cfg(feature = "tonic")]
-mod status;
 mod stop;
 #[cfg(feature = "testing")]
 pub mod testing;
-#[doc(hidden)]
+
 pub use class::{Class, Classify, Failure, Kind};
 pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;
 pub use error::{BoxError, Boxed, Error};
+#[cfg(feature = "http")]
+pub use integrations::problem;
 pub use keyed::{Idle, Keyed};
 pub use lift::{Lift, LiftFuture, LiftLayer};
 pub use nested::NestedCalls;

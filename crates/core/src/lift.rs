@@ -8,7 +8,7 @@ use std::{
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{ByClass, ByError, Class, Classifier, Error};
+use crate::{ByClass, ByError, Class, Classifier, Error, nested::FailedResponse};
 
 /// Turns a service's error `E` into [`Error<E>`].
 ///
@@ -77,6 +77,7 @@ impl<T, E, F: Future<Output = Result<T, E>>, C: Classifier<T, E>> Future for Lif
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         this.inner.poll(cx).map(|result| {
+            FailedResponse::clear();
             let failure = this.classifier.classify(&result);
             Error::lift(result, failure)
         })

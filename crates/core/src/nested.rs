@@ -1,66 +1,202 @@
-//! How a call tells the work around it that it gave up, or may have taken effect.
+//! How a call tells the work around it what became of it.
 //!
-//! Its error says so too. But a failure may be an `Ok`, or be converted to another type on its way
-//! out, so the call also counts its ending in a thread-local. The work around it compares that
-//! count before and after each poll.
+//! Its error says much of that too. But a failure may be an `Ok`, or be converted to another type on
+//! its way out, so the call also counts a [`Sign`] in a thread-local. The work around it compares
+//! the counts before and after each poll.
 
-use std::{cell::Cell, future::poll_fn, pin::pin};
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, Weak},
+};
 
-use crate::Failure;
+use parking_lot::Mutex;
 
-thread_local! {
-    /// Two counts of calls that ended: give-ups in the low half, and doubts in the high half.
-    static ENDINGS: Cell<u64> = const { Cell::new(0) };
+use crate::{Error, Failure, Stop};
+
+/// Something that a call tells the work around it.
+#[derive(Clone, Copy, Debug)]
+pub enum Sign {
+    /// A policy gave up.
+    GaveUp,
+    /// A call failed and may have taken effect.
+    InDoubt,
+    /// The policy that gave up had made attempts, and was not only refusing.
+    SpentAttempts,
+    /// A call succeeded, or ended in any other way that leaves an effect possible.
+    Acted,
+    /// Work was started that goes on without its caller. See [`DetachedWork`].
+    Detached,
+    /// An HTTP client that reports its redirects sent a request, or followed a redirect.
+    HopBegan,
+    /// That request was answered, or failed.
+    HopEnded,
 }
 
-/// How the calls inside some work ended. It does not cross `tokio::spawn`.
+type Counts = [u32; 8];
+
+thread_local! {
+    static COUNTS: Cell<Counts> = const { Cell::new([0; 8]) };
+    static FAILED_RESPONSE: Cell<Option<(Stop, Failure)>> = const { Cell::new(None) };
+    static LAST_DETACHED: RefCell<Weak<DetachedWork>> = const { RefCell::new(Weak::new()) };
+}
+
+impl Sign {
+    /// Tells the work around this poll.
+    #[inline]
+    pub fn report(self) {
+        COUNTS.with(|counts| {
+            let count = &counts.as_array_of_cells()[self as usize];
+            count.set(count.get().wrapping_add(1));
+        });
+    }
+}
+
+/// What the calls inside some work have told it. It does not cross `tokio::spawn`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NestedCalls {
     /// A policy gave up.
     pub gave_up: bool,
     /// A call failed and may have taken effect.
     pub in_doubt: bool,
+    /// Any call may have taken effect, whether it failed or not.
+    pub acted: bool,
+    spent_attempts: bool,
+    detached: bool,
+    hops: u8,
+    /// Whether the latest poll ended a hop.
+    hop_just_ended: bool,
 }
 
 impl NestedCalls {
-    /// Tells the work around this poll.
+    /// Tells the work around this poll how a call failed.
+    pub fn report_failure(gave_up: bool, in_doubt: bool) {
+        for (sign, holds) in
+            [(Sign::GaveUp, gave_up), (Sign::InDoubt, in_doubt), (Sign::Acted, in_doubt)]
+        {
+            if holds {
+                sign.report();
+            }
+        }
+    }
+
+    /// Passes on the failures that were [contained](Self::contain).
     pub fn report(self) {
-        let step = u64::from(self.gave_up) | u64::from(self.in_doubt) << 32;
-        ENDINGS.set(ENDINGS.get().wrapping_add(step));
+        Self::report_failure(self.gave_up, self.in_doubt);
     }
 
     /// Runs `poll`, and notes what is reported in it.
     #[inline]
     pub fn watch<R>(&mut self, poll: impl FnOnce() -> R) -> R {
-        let before = ENDINGS.get();
+        let before = COUNTS.get();
         let output = poll();
-        let reported = ENDINGS.get().wrapping_sub(before);
-        if reported != 0 {
-            self.gave_up |= reported as u32 != 0;
-            self.in_doubt |= reported >> 32 != 0;
+        self.hop_just_ended = false;
+        if COUNTS.get() != before {
+            self.note_since(before);
         }
         output
     }
 
-    /// As [`watch`](Self::watch), and keeps what is reported from the work outside.
+    #[cold]
+    fn note_since(&mut self, before: Counts) {
+        let now = COUNTS.get();
+        let count = |sign: Sign| now[sign as usize].wrapping_sub(before[sign as usize]);
+        self.gave_up |= count(Sign::GaveUp) > 0;
+        self.in_doubt |= count(Sign::InDoubt) > 0;
+        self.acted |= count(Sign::Acted) > 0;
+        self.spent_attempts |= count(Sign::SpentAttempts) > 0;
+        self.detached |= count(Sign::Detached) > 0;
+        self.hops = self.hops.saturating_add(count(Sign::HopBegan).min(2) as u8);
+        self.hop_just_ended = count(Sign::HopEnded) > 0;
+    }
+
+    /// As [`watch`](Self::watch), and keeps give-ups and doubts from the work outside.
     #[inline]
     pub fn contain_poll<R>(&mut self, poll: impl FnOnce() -> R) -> R {
-        let before = ENDINGS.get();
+        let [gave_up, in_doubt, ..] = COUNTS.get();
         let output = self.watch(poll);
-        ENDINGS.set(before);
+        COUNTS.with(|counts| {
+            let counts = counts.as_array_of_cells();
+            counts[Sign::GaveUp as usize].set(gave_up);
+            counts[Sign::InDoubt as usize].set(in_doubt);
+        });
         output
     }
 
-    /// Runs `work`, and keeps what is reported in it from the work outside.
+    /// Runs `work`, and keeps the give-ups and doubts in it from the work outside.
     pub async fn contain<F: Future>(work: F) -> (F::Output, Self) {
         let (mut work, mut nested) = (pin!(work), Self::default());
         let output = poll_fn(|cx| nested.contain_poll(|| work.as_mut().poll(cx))).await;
         (output, nested)
     }
 
+    /// Runs `work`, and notes what is reported in it.
+    pub async fn observe<F: Future>(work: F) -> (F::Output, Self) {
+        let (mut work, mut nested) = (pin!(work), Self::default());
+        let output = poll_fn(|cx| nested.watch(|| work.as_mut().poll(cx))).await;
+        (output, nested)
+    }
+
+    /// Whether a policy gave up after attempts, which a retry of the whole work would multiply.
+    pub fn gave_up_on_a_service(self) -> bool {
+        self.gave_up && self.spent_attempts
+    }
+
     /// Adds this to the failure of the work as a whole.
     pub fn add_to(self, failure: &mut Failure) {
+        let went_straight = self.hops == 1 && self.hop_just_ended;
+        let is_cleared = failure.doubts_only_a_redirect && went_straight;
+        *failure =
+            failure.in_doubt((failure.may_have_taken_effect && !is_cleared) || self.in_doubt);
         failure.given_up |= self.gave_up;
-        failure.may_have_taken_effect |= self.in_doubt;
+    }
+
+    /// The work that the poll just watched has left running. Call it straight after that poll.
+    #[inline]
+    pub fn take_detached(&mut self) -> Option<Arc<DetachedWork>> {
+        std::mem::take(&mut self.detached).then(|| LAST_DETACHED.with_borrow(Weak::upgrade))?
+    }
+}
+
+/// Work that goes on when its caller has left. The limits around that caller go on counting it.
+#[derive(Default)]
+pub struct DetachedWork(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
+
+impl DetachedWork {
+    /// Tells the work around this poll. Drop the result when the detached work ends.
+    pub fn begin() -> Arc<Self> {
+        let work = Arc::<Self>::default();
+        LAST_DETACHED.set(Arc::downgrade(&work));
+        Sign::Detached.report();
+        work
+    }
+
+    /// Keeps `held` until the work ends.
+    pub fn keep(&self, held: Arc<dyn Any + Send + Sync>) {
+        self.0.lock().push(held);
+    }
+}
+
+/// How a fallback learns that an `Ok` is the failure that attempts ended on, such as a 500.
+pub struct FailedResponse;
+
+impl FailedResponse {
+    /// The `Ok` that is about to be returned is this failure.
+    pub fn report(reason: Stop, failure: Failure) {
+        FAILED_RESPONSE.set(Some((reason, failure)));
+    }
+
+    /// The `Ok` that is about to be returned is a success, whatever happened inside it.
+    #[inline]
+    pub fn clear() {
+        FAILED_RESPONSE.set(None);
+    }
+
+    /// What the `Ok` that was just returned stands for, if it has not been cleared since.
+    #[inline]
+    pub fn take<E>() -> Option<Error<E>> {
+        FAILED_RESPONSE.take().map(|(reason, failure)| Error::stopped(reason, None, failure))
     }
 }

@@ -97,6 +97,9 @@ pub enum KeyRefusal {
     /// The store failed or is full. Nothing ran.
     #[error("the idempotency store is unavailable")]
     Store,
+    /// The name or a setting of the layer's `Idempotency` makes no sense.
+    #[error("idempotency is misconfigured")]
+    Misconfigured,
 }
 
 impl Stop {
@@ -160,6 +163,7 @@ impl Stop {
             Self::Idempotency(KeyRefusal::InDoubt) => "key_in_doubt",
             Self::Idempotency(KeyRefusal::Unreplayable) => "key_unreplayable",
             Self::Idempotency(KeyRefusal::Store) => "key_store",
+            Self::Idempotency(KeyRefusal::Misconfigured) => "misconfigured",
         }
     }
 }
@@ -189,7 +193,9 @@ impl Classify for Stop {
             }
             Self::RateLimited { .. } => refusal(Class::Throttled { retry_after }),
             Self::Idempotency(why) => match why {
-                KeyRefusal::InvalidKey | KeyRefusal::Mismatch => refusal(Class::Permanent),
+                KeyRefusal::InvalidKey | KeyRefusal::Mismatch | KeyRefusal::Misconfigured => {
+                    refusal(Class::Permanent)
+                }
                 KeyRefusal::InProgress => Failure::from(Class::Uncertain).local(),
                 KeyRefusal::InDoubt | KeyRefusal::Unreplayable => refusal(Class::Broken),
                 KeyRefusal::Store => Failure::from(Class::Transient).local(),

@@ -47,6 +47,16 @@ fn rounded_up(value: &HeaderValue) -> Option<u64> {
     Some(digits(whole.as_bytes())?.saturating_add(digits(fraction.as_bytes())?.min(1)))
 }
 
+/// Whether the header `name` is there, and says `word`.
+pub(crate) fn says(headers: &HeaderMap, name: impl header::AsHeaderName, word: &str) -> bool {
+    headers.get(name).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// The code of a gRPC error, if these headers or trailers hold one.
+pub(crate) fn grpc_error(headers: &HeaderMap) -> Option<u64> {
+    digits(headers.get("grpc-status")?.as_bytes()).filter(|code| *code != 0)
+}
+
 /// Reads a `grpc-timeout`: one to eight digits, then a unit.
 pub fn parse_grpc_timeout(value: &[u8]) -> Option<Duration> {
     let (unit, count) = value.split_last().filter(|(_, count)| count.len() <= 8)?;

@@ -4,19 +4,26 @@
 //! | On | Use |
 //! |---|---|
 //! | a reqwest or hyper client | [`ClientLayer`], or the classifier [`Responses`](struct@Responses) in a closure |
-//! | an axum or hyper server | [`IdempotencyKeyLayer`], [`DeadlineLayer`], and [`Problem`] for errors |
-//! | tonic (feature `tonic`) | the module `grpc`, and [`DeadlineLayer`] |
+//! | an axum, hyper or tonic server | `IdempotencyKeyLayer`, `DeadlineLayer`, and `Problem` for errors |
+//! | a tonic client | the module `grpc` |
 
+#[cfg(feature = "server")]
+mod body;
 mod client;
 #[cfg(feature = "tonic")]
 pub mod grpc;
 pub mod headers;
+#[cfg(feature = "server")]
 mod server;
 
 pub use client::{
     ClientLayer, ClientService, Copies, HttpError, HttpRequest, HttpResponse, Responses,
 };
+#[cfg(feature = "reqwest")]
+pub use client::{ReportRedirects, RequestError, RequireSuccess};
+#[cfg(feature = "server")]
 pub use server::{
     DeadlineLayer, DeadlineService, IdempotencyKeyLayer, IdempotencyKeyService, StoredResponse,
 };
+#[cfg(feature = "server")]
 pub use staunch_core::problem::{NothingHappened, Problem};

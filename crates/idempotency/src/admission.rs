@@ -3,16 +3,13 @@
 use std::time::Duration;
 
 use staunch_core::events::What;
-use staunch_core::{Deadline, deadline::within_current};
+use staunch_core::{Deadline, deadline::within_current, nested::Sign};
 use tokio::time::Instant;
 
 use crate::codec::Codec;
 use crate::ownership::Ownership;
-use crate::store::{Record, State, Token};
-use crate::{Claim, Doubt, Error, Idempotency, Key, Outcome, Recover, Recovery};
-
-/// A hook that hangs would keep every other caller from recovering the record.
-const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::store::{Record, State, StoreError, Token};
+use crate::{Doubt, Error, Idempotency, Key, Outcome, Recover, Recovery};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
@@ -52,6 +49,8 @@ pub(crate) async fn admit<T, C: Codec<T>>(
     before_waiting: impl FnOnce(),
 ) -> Result<Admission<T>, Error> {
     let id = idempotency.record_id(key)?;
+    // Even a replay or a refusal stands for an effect, as far as the work around this is concerned.
+    Sign::Acted.report();
     let mut bid = Ownership::new(idempotency, id, key.fingerprint());
     let in_the_way = within_current(bid.claim()).await.map_err(Error::Stopped)??;
     let answer = match in_the_way {
@@ -148,9 +147,11 @@ impl<R, C> Duplicate<'_, R, C> {
         if record.fingerprint != self.key.fingerprint() {
             return Err(Error::Mismatch);
         }
-        let age = match record.state {
+        let doubt = match record.state {
             State::Running => return Ok(Turn::Wait(Error::InProgress)),
-            State::InDoubt { age } => age,
+            State::InDoubt { .. } => {
+                Doubt::of(&self.bid.id, &record).ok_or(StoreError::Unreadable)?
+            }
             State::Done(payload) => {
                 let value = self.bid.idempotency.replay(self.codec, payload)?;
                 return Ok(Turn::Answered(Outcome::replay(value)));
@@ -159,15 +160,16 @@ impl<R, C> Duplicate<'_, R, C> {
         if !std::mem::replace(&mut self.met_doubt, true) {
             self.bid.idempotency.emit(What::InDoubt);
         }
-        if self.rerun {
-            if !self.bid.take_over(record.owner, Duration::ZERO).await? {
+        if self.rerun || doubt.detail.in_steps {
+            let how = if self.rerun { "safe_to_rerun" } else { "steps" };
+            if !self.bid.take_over_to_run(doubt, Duration::ZERO).await? {
                 return Ok(Turn::Wait(Error::InProgress));
             }
             self.bid.inherits_doubt = true;
-            self.bid.idempotency.emit(What::Settled { how: "safe_to_rerun" });
+            self.bid.idempotency.emit(What::Settled { how });
             return Ok(Turn::Owner);
         }
-        let unsettled = self.bid.idempotency.0.settings.settle.saturating_sub(age);
+        let unsettled = self.bid.idempotency.0.settings.settle.saturating_sub(doubt.age);
         match self.hook {
             Some(_) if unsettled.is_zero() => self.recover_alone(record.owner).await,
             Some(_) if Instant::now() + unsettled < self.wait_until => {
@@ -197,7 +199,8 @@ impl<R, C> Duplicate<'_, R, C> {
             self.saw_recovery = true;
             return Ok(Turn::Wait(Error::InDoubt));
         }
-        let turn = lock.renewing(&Claim::new(lock.id.clone()), || self.recover(owner)).await;
+        let claim = lock.new_claim();
+        let turn = lock.renewing(&claim, || self.recover(owner)).await;
         lock.undo().await;
         turn
     }
@@ -208,19 +211,16 @@ impl<R, C> Duplicate<'_, R, C> {
         C: Codec<T>,
     {
         // Another recovery may have ended between our look and our lock.
-        let age = match self.bid.read().await? {
-            Some(Record { owner: same, state: State::InDoubt { age }, .. }) if same == owner => age,
-            _ => return Ok(Turn::LookAgain),
-        };
+        let Some(doubt) = self.bid.still_in_doubt(owner).await? else { return Ok(Turn::LookAgain) };
         let Some(hook) = self.hook.take() else { return Err(Error::InDoubt) };
-        let doubt = Doubt { id: self.bid.id.clone(), key: self.key.clone(), owner, age };
-        let found = match Deadline::after(HOOK_TIMEOUT).run(hook.recover(doubt)).await {
-            Ok(Recovery::Found(value)) => Some(value),
-            Ok(Recovery::NeverHappened) => None,
-            Ok(Recovery::Unknown) | Err(_) => return Ok(Turn::LookAgain),
+        let found = match doubt.ask(hook).await {
+            Recovery::Found(value) => Some(value),
+            Recovery::NeverHappened => None,
+            Recovery::Unknown => return Ok(Turn::LookAgain),
         };
         // Refused if the owner has shown a sign of life since, which makes the answer stale.
-        if !self.bid.take_over(owner, self.bid.idempotency.0.settings.settle.max(age)).await? {
+        let settled = self.bid.idempotency.0.settings.settle.max(doubt.age);
+        if !self.bid.take_over_to_run(doubt, settled).await? {
             return Ok(Turn::LookAgain);
         }
         let how = if found.is_some() { "found" } else { "never_happened" };

@@ -76,7 +76,7 @@ pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
     };
     let result_bytes = match &step.action {
         Action::Complete(payload) => payload.as_bytes().len(),
-        _ => 0,
+        _ => step.detail.len(),
     };
     let owed = &idempotency.0.background;
     let (_, place) = owed.place(&owed.owed_bytes, STEP_BYTES + result_bytes);
@@ -85,7 +85,10 @@ pub(crate) fn send(idempotency: &Idempotency, id: &RecordId, step: Step) {
         let Background { results, other_steps, .. } = &*idempotency.0.background;
         let (backlog, patience) = match step.action {
             Action::Complete(_) => (results, PATIENCE),
-            Action::Renew { .. } => (other_steps, idempotency.0.settings.lease),
+            // The lease ends by itself, so this is worth sending later only for its detail.
+            Action::Renew { .. } if step.detail.is_empty() => {
+                (other_steps, idempotency.0.settings.lease)
+            }
             _ => (other_steps, PATIENCE),
         };
         let send = || backlog.deliver(patience, || Box::pin(idempotency.apply(&id, &step)));

@@ -1,7 +1,8 @@
 //! One call, with its options.
 
 use staunch_core::{
-    ByClass, ByError, Class, Classifier, Deadline, Failure, Stop, deadline::within_current,
+    ByClass, ByError, Class, Classifier, Deadline, Failure, Kind, Stop, deadline::within_current,
+    nested::DetachedWork,
 };
 
 use crate::admission::{Admission, OnDoubt, Options, admit};
@@ -35,7 +36,7 @@ pub struct Unclassified;
 
 impl<T, E> Classifier<T, E> for Unclassified {
     fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
-        result.is_err().then(|| Class::Uncertain.into())
+        result.is_err().then(|| Failure::from(Class::Uncertain).local())
     }
 }
 
@@ -46,6 +47,10 @@ pub struct Classified<J>(J);
 impl<T, E, J: Classifier<T, E>> Classifier<T, E> for Classified<J> {
     fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
         self.0.classify(result)
+    }
+
+    fn kind(&self, result: &Result<T, E>) -> Option<Kind> {
+        self.0.kind(result)
     }
 }
 
@@ -240,10 +245,11 @@ where
         owner.undo().await;
         return Err(Error::Stopped(Stop::at_capacity(None)));
     };
+    let detached = DetachedWork::begin();
     let task = async move {
         let work = |claim: Claim| claim.clone().scope(async move { work(claim).await });
         let outcome = limit.run(owner.run(work, classifier, all_or_nothing, codec)).await;
-        drop(place);
+        drop((place, detached));
         outcome
     };
     match within_current(staunch_store::background::spawn(task)).await {

@@ -22,6 +22,8 @@ pub enum Error<E = Infallible> {
         error: E,
         /// Whether the record is now in doubt. If not, the key is free again.
         in_doubt: bool,
+        /// What the call's classifier made of the error.
+        failure: Failure,
     },
     /// The ID was used for a different request. Nothing ran.
     Mismatch,
@@ -47,7 +49,9 @@ impl<E> Error<E> {
     /// Converts the work's own error and keeps the rest.
     pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> Error<F> {
         match self {
-            Self::Failed { error, in_doubt } => Error::Failed { error: convert(error), in_doubt },
+            Self::Failed { error, in_doubt, failure } => {
+                Error::Failed { error: convert(error), in_doubt, failure }
+            }
             Self::Mismatch => Error::Mismatch,
             Self::InProgress => Error::InProgress,
             Self::InDoubt => Error::InDoubt,
@@ -92,7 +96,9 @@ impl<E> Error<E> {
             Self::InDoubt => KeyRefusal::InDoubt,
             Self::Unreplayable(_) => KeyRefusal::Unreplayable,
             Self::Store(_) => KeyRefusal::Store,
-            Self::Key(_) | Self::Setting(_) | Self::NotInDoubt => KeyRefusal::InvalidKey,
+            Self::Key(why) => why.refusal(),
+            Self::Setting(_) => KeyRefusal::Misconfigured,
+            Self::NotInDoubt => KeyRefusal::Mismatch,
         }))
     }
 }
@@ -109,7 +115,7 @@ impl<E> Error<staunch_core::Error<E>> {
     pub fn flatten(self) -> staunch_core::Error<E> {
         use staunch_core::Error as Flat;
         match (self.reason(), self) {
-            (_, Self::Failed { error, in_doubt }) => error.also_in_doubt(in_doubt),
+            (_, Self::Failed { error, in_doubt, .. }) => error.also_in_doubt(in_doubt),
             (_, Self::Stopped(reason)) => reason.into(),
             (reason, refusal) => {
                 let reason = reason.unwrap_or(Stop::Idempotency(KeyRefusal::InDoubt));
@@ -126,7 +132,7 @@ impl<E: Classify> Classify for Error<E> {
 
     fn failure(&self) -> Failure {
         match self {
-            Self::Failed { error, in_doubt } => error.failure().in_doubt(*in_doubt),
+            Self::Failed { error, in_doubt, .. } => error.failure().in_doubt(*in_doubt),
             refusal => refusal.reason().map_or(Class::Broken.into(), |reason| reason.failure()),
         }
     }
@@ -142,8 +148,8 @@ impl<E: Classify> Classify for Error<E> {
 impl<E: fmt::Display> fmt::Display for Error<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Failed { error, in_doubt: false } => error.fmt(f),
-            Self::Failed { error, in_doubt: true } => write!(f, "{error} (its key is now in doubt)"),
+            Self::Failed { error, in_doubt: false, .. } => error.fmt(f),
+            Self::Failed { error, in_doubt: true, .. } => write!(f, "{error} (its key is now in doubt)"),
             Self::Mismatch => KeyRefusal::Mismatch.fmt(f),
             Self::InProgress => KeyRefusal::InProgress.fmt(f),
             Self::InDoubt => f.write_str(

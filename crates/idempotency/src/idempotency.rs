@@ -52,10 +52,17 @@ impl Idempotency {
         self
     }
 
-    /// How long a record is kept after it is done or falls in doubt. The default is 24 h.
+    /// How long a record is kept after it is done. The default is 24 h.
     #[must_use]
     pub fn window(self, window: Duration) -> Self {
         self.with(|settings| settings.window = window.min(LONGEST))
+    }
+
+    /// How long a record is kept in doubt, after which its key can run again. The default is 30
+    /// days, or the window if that is longer.
+    #[must_use]
+    pub fn keep_doubt_for(self, time: Duration) -> Self {
+        self.with(|settings| settings.keep_doubt_for = Some(time.min(LONGEST)))
     }
 
     /// How long a record counts as running after its owner was last heard from. It is renewed
@@ -114,6 +121,17 @@ impl Idempotency {
     /// The name that it was made with.
     pub fn name(&self) -> &str {
         self.0.events.name()
+    }
+
+    /// The records of one step of this work, under the name `NAME/STEP`. Run it with the key from
+    /// [`Claim::key_for_steps`]. Its results are kept for as long as a doubt is, so that a late
+    /// retry still finds them.
+    #[must_use]
+    pub fn step(&self, step: &str) -> Self {
+        let (name, inner) = (format!("{}/{step}", self.name()), Inner::clone(&self.0));
+        let settings = Settings { window: inner.settings.doubt_window(), ..inner.settings };
+        let events = inner.events.renamed(&name);
+        Self(Arc::new(Inner { settings, prefix: RecordId::prefix(&name), events, ..inner }))
     }
 
     /// Runs `work` unless this key has run before. See [`Call::run`].

@@ -35,6 +35,12 @@ pub struct Key {
 }
 
 impl Key {
+    /// It includes the fingerprint, since steps outlast the window, after which the ID may be used
+    /// for another request.
+    pub(crate) fn for_steps(self) -> Self {
+        Self { per_request: true, ..self }
+    }
+
     /// One operation for each ID. Another request under the same ID is
     /// [`Error::Mismatch`](crate::Error::Mismatch).
     pub fn once_per_id<R: Serialize + ?Sized>(
@@ -167,6 +173,11 @@ impl RecordId {
     /// user's is.
     pub(crate) fn recovery(&self) -> Self {
         Self(format!(":recovery:{}", self.0).into())
+    }
+
+    /// The record that says when this one's doubt may next be given to a hook, by any reconciler.
+    pub(crate) fn next_try(&self) -> Self {
+        Self(format!(":next-try:{}", self.0).into())
     }
 
     /// A hash of this ID in the shape of a UUID (version 8), which services accept as a key.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
-use staunch_core::{ByClass, Class, Classifier, Error as Flat, Failure};
+use staunch_core::{ByClass, Class, Classifier, Error as Flat, Failure, Kind};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -162,6 +162,10 @@ impl<T, E, J: Classifier<T, Flat<E>>> Classifier<T, Flat<E>> for KeepingDoubt<J>
             Err(error) if error.may_have_taken_effect() => Some(Class::Uncertain.into()),
             _ => self.0.classify(result),
         }
+    }
+
+    fn kind(&self, result: &Result<T, Flat<E>>) -> Option<Kind> {
+        self.0.kind(result)
     }
 }
 

@@ -18,6 +18,7 @@
 //! A record is running, done or in doubt. It is in doubt when its work failed, panicked, was
 //! dropped or died, and nothing says that the effect did not happen. Nothing then runs again until
 //! a [`recover`](Call::recover) hook or an operator's [`resolve`](Idempotency::resolve) settles it.
+//! [`reconcile`](Call::reconcile) asks the hook in the background.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -29,6 +30,7 @@ mod admission;
 mod background;
 mod call;
 mod claim;
+mod detail;
 mod error;
 mod idempotency;
 mod key;
@@ -39,6 +41,7 @@ mod operator;
 mod ownership;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod reconcile;
 mod record;
 mod recovery;
 #[cfg(feature = "redis")]
@@ -52,7 +55,8 @@ pub mod testing;
 mod waiting;
 
 pub use call::{Call, Classified, Outcome, Unclassified};
-pub use claim::Claim;
+pub use claim::{Claim, MAX_NOTE_LEN};
+pub use detail::DoubtCause;
 pub use error::Error;
 pub use idempotency::Idempotency;
 pub use key::{Key, MAX_ID_LEN, MAX_NAME_LEN, MAX_SCOPE_LEN};

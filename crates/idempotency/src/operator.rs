@@ -1,13 +1,15 @@
 //! What an operator can see and settle.
 
+use futures_util::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use staunch_core::events::What;
 
 use crate::codec::{Codec, CodecError};
+use crate::detail::Detail;
 use crate::ownership::Ownership;
-use crate::store::{Action, Page, Payload, Reply, State, Step};
-use crate::{Call, Doubt, Error, Idempotency, Key, Recovery, StoreError};
+use crate::store::{Action, Page, Payload, Reply, State, Step, Token};
+use crate::{Call, Doubt, DoubtCause, Error, Idempotency, Key, Recovery, StoreError};
 
 const LARGEST_PAGE: usize = 10_000;
 
@@ -49,8 +51,8 @@ impl Idempotency {
         let key = id.key(record.fingerprint).ok_or(StoreError::Unreadable)?;
         let status = match record.state {
             State::Running => Status::Running,
-            State::InDoubt { age } => {
-                Status::InDoubt(Doubt { id, key: key.clone(), owner: record.owner, age })
+            State::InDoubt { .. } => {
+                Status::InDoubt(Doubt::of(&id, &record).ok_or(StoreError::Unreadable)?)
             }
             State::Done(Payload::Value(value)) => Status::Done { bytes: value.len() },
             State::Done(Payload::Unstorable(reason)) => {
@@ -66,10 +68,7 @@ impl Idempotency {
         let page = self.0.store.in_doubt(&self.0.prefix, cursor, limit.clamp(1, LARGEST_PAGE));
         let page = tokio::time::timeout(self.0.settings.store_timeout, page).await;
         let page = page.unwrap_or(Err(StoreError::TimedOut))?;
-        let doubts = page.items.into_iter().filter_map(|(id, record)| {
-            let State::InDoubt { age } = record.state else { return None };
-            Some(Doubt { key: id.key(record.fingerprint)?, id, owner: record.owner, age })
-        });
+        let doubts = page.items.iter().filter_map(|(id, record)| Doubt::of(id, record));
         Ok(Page { items: doubts.collect(), next: page.next })
     }
 
@@ -81,6 +80,67 @@ impl Idempotency {
         T: Serialize + DeserializeOwned,
     {
         self.call().resolve(doubt, answer).await
+    }
+
+    /// Frees the key of every record in doubt in which staunch [saw no effect](Doubt::saw_no_effect),
+    /// and says how many there were. Use it only if the work has all its effects through staunch.
+    pub async fn free_doubts_without_effects(&self) -> Result<u64, Error> {
+        let (mut freed, mut cursor) = (0, None);
+        loop {
+            let page = self.in_doubt(cursor.as_deref(), 100).await?;
+            let harmless = page.items.iter().filter(|doubt| doubt.saw_no_effect());
+            for outcome in
+                join_all(harmless.map(|it| self.resolve::<()>(it, Recovery::NeverHappened))).await
+            {
+                match outcome {
+                    Ok(()) => freed += 1,
+                    Err(Error::NotInDoubt) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            cursor = page.next;
+            if cursor.is_none() {
+                return Ok(freed);
+            }
+        }
+    }
+
+    /// Puts a done record back in doubt, so that it can be [resolved](Self::resolve) again, as after
+    /// a result of the wrong type. Nothing can run in between. Gives the doubt, or `None` if there
+    /// is no record.
+    ///
+    /// # Errors
+    /// [`Error::InProgress`] if the work is running, or the store's.
+    pub async fn reopen(&self, key: &Key) -> Result<Option<Doubt>, Error> {
+        let id = self.record_id(key)?;
+        loop {
+            let Reply::Refused(Some(record)) = self.apply(&id, &Step::read()).await? else {
+                return Ok(None);
+            };
+            match record.state {
+                State::Running => return Err(Error::InProgress),
+                State::InDoubt { .. } => return Ok(Doubt::of(&id, &record)),
+                State::Done(_) => {}
+            }
+            let (action, window) =
+                (Action::Reopen { from: record.owner }, self.0.settings.doubt_window());
+            let detail = Detail { cause: DoubtCause::Reopened, ..Detail::default() }.write();
+            let step =
+                Step { detail, ..Step::new(Token::random(), record.fingerprint, window, action) };
+            if self.apply(&id, &step).await? != Reply::Applied {
+                return Err(Error::NotInDoubt);
+            }
+        }
+    }
+
+    /// Removes a record that is done or in doubt, so that **its work can run again**. Says whether
+    /// there was one. The records of its [steps](Self::step) stay.
+    ///
+    /// # Errors
+    /// As for [`reopen`](Self::reopen).
+    pub async fn forget(&self, key: &Key) -> Result<bool, Error> {
+        let Some(doubt) = self.reopen(key).await? else { return Ok(false) };
+        self.call().settle::<()>(&doubt, Recovery::NeverHappened, "forgotten").await.map(|()| true)
     }
 
     /// The [`downstream_key`](crate::Claim::downstream_key) that work under this key is given.
@@ -95,7 +155,20 @@ impl<J, R, C> Call<J, R, C> {
     where
         C: Codec<T>,
     {
-        let idempotency = self.idempotency;
+        self.settle(doubt, answer, "resolved").await
+    }
+
+    /// `how` is for the event.
+    pub(crate) async fn settle<T>(
+        &self,
+        doubt: &Doubt,
+        answer: Recovery<T>,
+        how: &'static str,
+    ) -> Result<(), Error>
+    where
+        C: Codec<T>,
+    {
+        let idempotency = &self.idempotency;
         let action = match answer {
             Recovery::Found(value) => match idempotency.encode(&self.codec, &value) {
                 Payload::Unstorable(reason) => {
@@ -117,7 +190,7 @@ impl<J, R, C> Call<J, R, C> {
         if bid.finish(action).await? != Reply::Applied && completes {
             return Err(Error::NotInDoubt);
         }
-        idempotency.emit(What::Settled { how: "resolved" });
+        idempotency.emit(What::Settled { how });
         Ok(())
     }
 }

@@ -5,15 +5,18 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use staunch_core::Classifier;
-use staunch_core::NestedCalls;
+use bytes::Bytes;
 use staunch_core::events::What;
+use staunch_core::{Class, Classifier, NestedCalls};
 use staunch_store::lease::{self, Renewal};
 use tokio::time::Instant;
 
 use crate::codec::Codec;
+use crate::detail::Detail;
 use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, Token};
-use crate::{Claim, Error, Fingerprint, Idempotency, Outcome, StoreError, background};
+use crate::{
+    Claim, Doubt, DoubtCause, Error, Fingerprint, Idempotency, Outcome, StoreError, background,
+};
 
 /// Ends the lease, which puts the record in doubt.
 const ABANDON: Action = Action::Renew { lease: Duration::ZERO };
@@ -27,40 +30,83 @@ pub(crate) struct Ownership {
     pub(crate) id: RecordId,
     token: Token,
     fingerprint: Fingerprint,
-    window: Duration,
+    /// How long the record is kept once its lease has ended.
+    doubt_window: Duration,
     /// When the latest bid was sent; the first follows `new` at once.
     asked_at: Instant,
     has_asked: bool,
     /// Whether an earlier run is still in doubt, which only a result can settle.
     pub(crate) inherits_doubt: bool,
     owed: Option<Action>,
+    /// What the run before this one left in the record.
+    inherited: Option<Box<Detail>>,
+    /// The work's view, from its start until it has returned.
+    running: Option<Claim>,
+    /// What ending the lease will write in the record.
+    ending: Bytes,
 }
 
 impl Ownership {
     pub(crate) fn new(idempotency: Idempotency, id: RecordId, fingerprint: Fingerprint) -> Self {
-        let (token, window) = (Token::random(), idempotency.0.settings.window);
+        let (token, doubt_window) = (Token::random(), idempotency.0.settings.doubt_window());
         Self {
             idempotency,
             id,
             token,
             fingerprint,
-            window,
+            doubt_window,
             asked_at: Instant::now(),
             has_asked: false,
             inherits_doubt: false,
             owed: None,
+            inherited: None,
+            running: None,
+            ending: Bytes::new(),
         }
     }
 
     /// A bid for the right to recover this record. With no window, it vanishes when its lease ends.
     pub(crate) fn of_recovery(&self) -> Self {
         let mut lock = Self::new(self.idempotency.clone(), self.id.recovery(), self.fingerprint);
-        lock.window = Duration::ZERO;
+        lock.doubt_window = Duration::ZERO;
         lock
     }
 
     pub(crate) fn step(&self, action: Action) -> Step {
-        Step { owner: self.token, fingerprint: self.fingerprint, window: self.window, action }
+        let (window, detail) = match action {
+            Action::Complete(_) => (self.idempotency.0.settings.window, Bytes::new()),
+            Action::Renew { lease: Duration::ZERO } => (self.doubt_window, self.ending.clone()),
+            Action::TakeOver { .. } => (
+                self.doubt_window,
+                self.inherited.as_deref().map(Detail::write).unwrap_or_default(),
+            ),
+            _ => (self.doubt_window, Bytes::new()),
+        };
+        Step { owner: self.token, fingerprint: self.fingerprint, window, action, detail }
+    }
+
+    pub(crate) fn new_claim(&mut self) -> Claim {
+        let renewal = self.step(Action::Renew { lease: self.idempotency.0.settings.lease });
+        Claim::new(self.idempotency.clone(), self.id.clone(), renewal, self.inherited.take())
+    }
+
+    /// The record as it is now, if the run of `owner` is still in doubt.
+    pub(crate) async fn still_in_doubt(&self, owner: Token) -> Result<Option<Doubt>, StoreError> {
+        let record = self.read().await?.filter(|record| record.owner == owner);
+        Ok(record.and_then(|record| Doubt::of(&self.id, &record)))
+    }
+
+    /// As [`take_over`](Self::take_over), in order to run the work again. What the record says of
+    /// how the last run ended must not stand for this one, should it crash.
+    pub(crate) async fn take_over_to_run(
+        &mut self,
+        doubt: Doubt,
+        settled: Duration,
+    ) -> Result<bool, StoreError> {
+        self.inherited = Some(Box::new(doubt.detail.for_next_run()));
+        let is_ours = self.take_over(doubt.owner, settled).await?;
+        self.inherited.take_if(|_| !is_ours);
+        Ok(is_ours)
     }
 
     pub(crate) async fn read(&self) -> Result<Option<Record>, StoreError> {
@@ -117,11 +163,12 @@ impl Ownership {
         if self.asked_at.elapsed() >= lease::safe_for(self.idempotency.0.settings.lease) {
             Box::pin(self.confirm()).await.map_err(Error::widen)?;
         }
-        let claim = Claim::new(self.id.clone());
-        self.owed = Some(ABANDON);
+        let claim = self.new_claim();
+        (self.owed, self.running) = (Some(ABANDON), Some(claim.clone()));
         let work = || claim.watching(work(claim.clone()));
         let (result, nested) = NestedCalls::contain(self.renewing(&claim, work)).await;
         nested.report();
+        self.running = None;
 
         let failure = classifier.classify(&result);
         let result = match result {
@@ -132,17 +179,28 @@ impl Ownership {
             }
             failed => failed,
         };
-        let harmless = all_or_nothing && !failure.is_some_and(|why| why.may_have_taken_effect);
-        let unharmed = (harmless && !nested.in_doubt) || claim.says_nothing_happened();
+        let mut failure = failure.unwrap_or(Class::Permanent.into());
+        nested.add_to(&mut failure);
+        let unharmed =
+            (all_or_nothing && !failure.may_have_taken_effect) || claim.says_nothing_happened();
         let in_doubt = !unharmed || self.inherits_doubt;
         if in_doubt {
             self.idempotency.emit(What::InDoubt);
+            // A doubt that arose in this process is only assumed, as by `Unclassified`.
+            let saw_effect = nested.acted || (failure.may_have_taken_effect && !failure.local);
+            self.ending = claim.change(|detail| {
+                detail.cause = DoubtCause::Failed;
+                detail.failure = classifier.kind(&result).map(|kind| kind.to_string());
+                detail.saw_no_effect = !saw_effect && !self.inherits_doubt;
+            });
         }
         // A step that fails here goes on in the background.
         let _ = self.finish(if in_doubt { ABANDON } else { Action::Release }).await;
         match result {
             Ok(value) => Ok(Outcome { value, replayed: false, recorded: false }),
-            Err(error) => Err(Error::Failed { error, in_doubt }),
+            Err(error) => {
+                Err(Error::Failed { error, in_doubt, failure: failure.in_doubt(in_doubt) })
+            }
         }
     }
 
@@ -233,6 +291,12 @@ impl Ownership {
 
 impl Drop for Ownership {
     fn drop(&mut self) {
+        if let Some(claim) = &self.running {
+            let cause =
+                if std::thread::panicking() { DoubtCause::Panicked } else { DoubtCause::Dropped };
+            self.ending = claim.change(|detail| detail.cause = cause);
+        }
+        self.owed.take_if(|it| matches!(it, Action::Release) && self.token.has_withdrawn());
         if let Some(action) = self.owed.take() {
             if matches!(action, Action::Renew { .. }) {
                 self.idempotency.emit(What::InDoubt);

@@ -11,7 +11,7 @@
 //!
 //! Invariants:
 //! 1. Only the owner's token changes a record, except that `TakeOver` replaces an owner in doubt.
-//! 2. A done record never changes.
+//! 2. A done record never changes, except that an operator's `Reopen` puts it back in doubt.
 //! 3. A step that is sent twice has the effect of one.
 
 use std::time::Duration;
@@ -51,12 +51,24 @@ pub struct Step {
     pub window: Duration,
     /// What to do.
     pub action: Action,
+    /// What a `Renew`, `TakeOver` or `Reopen` makes the record's [`detail`](Record::detail). If it is
+    /// empty, a record that is pending keeps what it has.
+    pub detail: Bytes,
 }
 
 impl Step {
+    /// What it writes as a pending record's detail, which for a claim is nothing.
+    pub fn new_detail(&self) -> &[u8] {
+        if let Action::Claim { .. } = self.action { &[] } else { &self.detail }
+    }
+
+    /// A step with no detail.
+    pub fn new(owner: Token, fingerprint: Fingerprint, window: Duration, action: Action) -> Self {
+        Self { owner, fingerprint, window, action, detail: Bytes::new() }
+    }
+
     pub(crate) fn read() -> Self {
-        let fingerprint = Fingerprint::from_digest([0; 32]);
-        Self { owner: Token([0; 16]), fingerprint, window: Duration::ZERO, action: Action::Read }
+        Self::new(Token([0; 16]), Fingerprint::from_digest([0; 32]), Duration::ZERO, Action::Read)
     }
 }
 
@@ -89,6 +101,11 @@ pub enum Action {
         /// The new owner's lease.
         lease: Duration,
     },
+    /// Becomes the owner of a done record, and puts it in doubt.
+    Reopen {
+        /// The owner that it must still have.
+        from: Token,
+    },
 }
 
 impl Action {
@@ -101,6 +118,7 @@ impl Action {
             Self::Complete(_) => "complete",
             Self::Release => "release",
             Self::TakeOver { .. } => "take_over",
+            Self::Reopen { .. } => "reopen",
         }
     }
 }
@@ -123,6 +141,9 @@ pub struct Record {
     pub fingerprint: Fingerprint,
     /// Where it stands.
     pub state: State,
+    /// What its owner wrote down in case of doubt. A store keeps it as it is. It is empty once the
+    /// record is done.
+    pub detail: Bytes,
 }
 
 /// Where a record stands.
@@ -152,6 +173,8 @@ pub struct Entry {
     pub lease_ends: Duration,
     /// `Some` once it is done.
     pub payload: Option<Payload>,
+    /// As in [`Record`].
+    pub detail: Bytes,
 }
 
 /// What a store must do to an entry.
@@ -178,19 +201,29 @@ impl Entry {
             (None, Some(age)) => State::InDoubt { age },
             (None, None) => State::Running,
         };
-        Record { owner: self.owner, fingerprint: self.fingerprint, state }
+        Record {
+            owner: self.owner,
+            fingerprint: self.fingerprint,
+            state,
+            detail: self.detail.clone(),
+        }
     }
 
     /// Decides a step. `current` is the entry unless it is absent or has expired.
     pub fn advance(current: Option<&Self>, step: &Step, now: Duration) -> (Change<Self>, Reply) {
-        let put = |lease: Duration, payload: Option<Payload>| {
-            let lease_ends = now.saturating_add(lease);
-            let entry =
-                Self { owner: step.owner, fingerprint: step.fingerprint, lease_ends, payload };
-            Change::Put { entry, expires: lease_ends.saturating_add(step.window) }
-        };
         let absent = current.is_none();
         let pending = current.filter(|entry| entry.payload.is_none());
+        let put = |lease: Duration, payload: Option<Payload>| {
+            let detail = match (&step.action, pending) {
+                (Action::Complete(_), _) => Bytes::new(),
+                (_, Some(old)) if step.new_detail().is_empty() => old.detail.clone(),
+                _ => step.detail.slice_ref(step.new_detail()),
+            };
+            let (owner, lease_ends) = (step.owner, now.saturating_add(lease));
+            let entry = Self { owner, fingerprint: step.fingerprint, lease_ends, payload, detail };
+            Change::Put { entry, expires: lease_ends.saturating_add(step.window) }
+        };
+        let done_by = |owner| current.is_some_and(|it| it.payload.is_some() && it.owner == owner);
         let mine = current.is_some_and(|entry| entry.owner == step.owner);
         let held = mine && pending.is_some();
         let in_doubt = |from: Token, settled: Duration| {
@@ -208,6 +241,7 @@ impl Entry {
             Action::Complete(ref payload) if absent || held => {
                 put(Duration::ZERO, Some(payload.clone()))
             }
+            Action::Reopen { from } if held || done_by(from) => put(Duration::ZERO, None),
             Action::Complete(_) if mine => Change::Keep,
             Action::Release if held => Change::Remove,
             _ => return (Change::Keep, Reply::Refused(current.map(|entry| entry.at(now)))),

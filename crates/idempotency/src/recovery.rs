@@ -1,10 +1,17 @@
 //! The question that settles a record in doubt, and its answers.
 
 use std::future::{Ready, ready};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use crate::Key;
-use crate::store::{RecordId, Token};
+use bytes::Bytes;
+use staunch_core::Deadline;
+
+use crate::detail::Detail;
+use crate::store::{Record, RecordId, State, Token};
+use crate::{DoubtCause, Key};
+
+/// A hook that hangs would keep every other caller from recovering the record.
+const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the system of record says about a run that is in doubt.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,9 +32,23 @@ pub struct Doubt {
     /// Tells this run from a later one under the same key.
     pub(crate) owner: Token,
     pub(crate) age: Duration,
+    pub(crate) detail: Box<Detail>,
 }
 
 impl Doubt {
+    /// `None` unless the record is in doubt.
+    pub(crate) fn of(id: &RecordId, record: &Record) -> Option<Self> {
+        let State::InDoubt { age } = record.state else { return None };
+        let (key, detail) = (id.key(record.fingerprint)?, Box::new(Detail::read(&record.detail)));
+        Some(Self { id: id.clone(), key, owner: record.owner, age, detail })
+    }
+
+    /// Asks `hook`, for a limited time.
+    pub(crate) async fn ask<T>(&self, hook: impl Recover<T>) -> Recovery<T> {
+        let answer = Deadline::after(HOOK_TIMEOUT).run(hook.recover(self.clone()));
+        answer.await.unwrap_or(Recovery::Unknown)
+    }
+
     /// The key of the run in doubt.
     pub fn key(&self) -> &Key {
         &self.key
@@ -36,6 +57,43 @@ impl Doubt {
     /// How long it has been in doubt.
     pub fn age(&self) -> Duration {
         self.age
+    }
+
+    /// When it fell in doubt, by this machine's clock.
+    pub fn since(&self) -> SystemTime {
+        SystemTime::now().checked_sub(self.age).unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    /// Why it is in doubt.
+    pub fn cause(&self) -> DoubtCause {
+        self.detail.cause
+    }
+
+    /// The name of the work's failure, such as `status 504`, if it failed and has one.
+    pub fn failure(&self) -> Option<&str> {
+        self.detail.failure.as_deref()
+    }
+
+    /// The work's last [note](crate::Claim::note).
+    pub fn note(&self) -> Option<&str> {
+        self.detail.note.as_deref()
+    }
+
+    /// Whether the work failed, and none of the calls that it made through staunch can have taken
+    /// effect. staunch does not see other calls, nor those in tasks that the work spawned.
+    pub fn saw_no_effect(&self) -> bool {
+        self.detail.saw_no_effect
+    }
+
+    /// What the work left for [duplicates](crate::Claim::keep_reply).
+    pub fn reply(&self) -> Option<&Bytes> {
+        self.detail.reply.as_ref()
+    }
+
+    /// The key that the run's [steps](crate::Claim::key_for_steps) had. A hook can finish the work
+    /// by running the same steps under it.
+    pub fn key_for_steps(&self) -> Key {
+        self.key.clone().for_steps()
     }
 
     /// The [`downstream_key`](crate::Claim::downstream_key) that the run was given.

@@ -1,35 +1,45 @@
-//! Errors as HTTP responses, so that `?` works in a handler.
+//! Errors as HTTP responses and gRPC statuses, so that `?` works in a handler.
 
 use axum_core::response::{IntoResponse, Response};
-use staunch_core::{
-    Class, Failure, Stop,
-    problem::{Problem, after_other_effects},
-};
+use staunch_core::{Stop, problem::Problem};
 
-use crate::Error;
+use crate::{Error, MachineError};
 
 impl<E> Error<E> {
-    /// The work's own error with its doubt, or else why the work did not run.
-    fn split(self) -> Result<(E, Failure), Stop> {
-        match self {
-            Self::Failed { error, in_doubt } => {
-                Ok((error, Failure::from(Class::Permanent).in_doubt(in_doubt)))
-            }
-            refusal => Err(refusal.reason().unwrap_or(Stop::Cancelled)),
+    /// The work's own error, or else why the work did not run.
+    fn into_flat(self) -> staunch_core::Error<E> {
+        match (self.reason(), self) {
+            (_, Self::Failed { error, failure, .. }) => staunch_core::Error::failed(error, failure),
+            (reason, _) => reason.unwrap_or(Stop::Cancelled).into(),
         }
     }
 }
 
 impl<E> From<Error<E>> for Problem {
     fn from(error: Error<E>) -> Self {
-        let failed = |(error, failure)| staunch_core::Error::failed(error, failure).into();
-        error.split().map_or_else(Self::from, failed)
+        error.into_flat().into()
     }
 }
 
 /// The work's own error makes its own response, and the rest is a `Problem`.
 impl<E: IntoResponse> IntoResponse for Error<E> {
     fn into_response(self) -> Response {
-        self.split().map(|(error, _)| after_other_effects(error)).into_response()
+        self.into_flat().into_response()
     }
 }
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(Error<E>, E);
+
+impl From<MachineError> for Problem {
+    fn from(error: MachineError) -> Self {
+        match error {
+            MachineError::Key(why) => why.into(),
+            MachineError::Store(why) => why.into(),
+            _ => Stop::Idempotency(staunch_core::KeyRefusal::Misconfigured).into(),
+        }
+    }
+}
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(MachineError);

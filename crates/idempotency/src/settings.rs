@@ -12,6 +12,8 @@ pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) window: Duration,
+    /// `None` for the default, which depends on the window.
+    pub(crate) keep_doubt_for: Option<Duration>,
     pub(crate) lease: Duration,
     pub(crate) max_wait: Duration,
     pub(crate) settle: Duration,
@@ -26,6 +28,7 @@ impl Default for Settings {
         Self {
             // Covers a client that retries the next morning.
             window: Duration::from_secs(24 * 3600),
+            keep_doubt_for: None,
             // Outlasts a failover of the store, so that live work does not fall in doubt.
             lease: Duration::from_secs(30),
             max_wait: Duration::from_secs(30),
@@ -42,9 +45,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The default outlasts a long weekend, and the holiday of whoever would look.
+    pub(crate) fn doubt_window(&self) -> Duration {
+        self.keep_doubt_for.unwrap_or(self.window.max(Duration::from_secs(30 * 86_400)))
+    }
+
     pub(crate) fn check(&self) -> Result<(), SettingError> {
         for (name, time) in [
             ("window", self.window),
+            ("keep_doubt_for", self.doubt_window()),
             ("lease", self.lease),
             ("store_timeout", self.store_timeout),
             ("detached_timeout", self.detached_timeout),

@@ -50,7 +50,7 @@ struct Suite {
 }
 
 fn step(owner: Token, action: Action) -> Step {
-    Step { owner, fingerprint: Fingerprint::of_bytes(owner.0), window: LONG, action }
+    Step::new(owner, Fingerprint::of_bytes(owner.0), LONG, action)
 }
 
 fn done(bytes: impl Into<Bytes>) -> Action {
@@ -107,6 +107,7 @@ impl Suite {
             vec![],
             vec![CLAIM],
             vec![CLAIM, ABANDON],
+            vec![CLAIM, Action::Renew { lease: LONG }, ABANDON],
             vec![CLAIM, done("first")],
             vec![CLAIM, unstorable],
         ];
@@ -120,12 +121,21 @@ impl Suite {
             take_over(owner, Duration::ZERO),
             take_over(owner, LONG / 2),
             take_over(Token::random(), Duration::ZERO),
+            Action::Reopen { from: owner },
+            Action::Reopen { from: Token::random() },
         ];
+        let askers = [(owner, ""), (owner, "a new\0 detail"), (stranger, ""), (stranger, "7 up")];
         for history in &histories {
-            for (action, asker) in actions.iter().flat_map(|a| [(a, owner), (a, stranger)]) {
+            for (action, (asker, detail)) in actions.iter().flat_map(|a| askers.map(|it| (a, it))) {
                 let (id, mut model) = (self.new_id(), None);
-                let before = history.iter().map(|action| step(owner, action.clone()));
-                let tried = [step(asker, action.clone()), Step::read()];
+                let before = history.iter().map(|action| match action {
+                    Action::Renew { lease: LONG } => {
+                        Step { detail: "an old detail".into(), ..step(owner, action.clone()) }
+                    }
+                    _ => step(owner, action.clone()),
+                });
+                let tried =
+                    [Step { detail: detail.into(), ..step(asker, action.clone()) }, Step::read()];
                 for step in before.chain(tried.clone()).chain(tried) {
                     let (change, expected) = Entry::advance(model.as_ref(), &step, Duration::ZERO);
                     match change {

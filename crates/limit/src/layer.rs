@@ -120,7 +120,7 @@ where
                     Err(reason) => Stage::Refused { reason },
                 },
                 StageProjection::Running { future } => {
-                    let result = ready!(future.poll(cx));
+                    let result = ready!(this.permit.watch(|| future.poll(cx)));
                     this.permit.finish(Verdict::of(this.classifier.classify(&result)));
                     return Poll::Ready(result);
                 }

@@ -16,6 +16,7 @@ use staunch_core::{
     events::{Emitter, What},
     gate::{Admission, Call, Gate, Now, Verdict},
     internal::Padded,
+    nested::DetachedWork,
 };
 use tokio::time::Instant;
 
@@ -41,8 +42,18 @@ pub struct LimitPass {
     stage: Stage,
     wait: Option<Wait>,
     holds_slot: bool,
+    /// Takes the slot over, once detached work shares it.
+    shared_slot: Option<Arc<SharedSlot>>,
     /// Read only for an adaptive limit.
     started: Option<Instant>,
+}
+
+struct SharedSlot(Limiter);
+
+impl Drop for SharedSlot {
+    fn drop(&mut self) {
+        self.0.0.slots.release();
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -208,6 +219,14 @@ impl Gate for Limiter {
         Poll::Ready(Ok(()))
     }
 
+    fn share(&self, pass: &mut LimitPass, work: &DetachedWork) {
+        if pass.holds_slot {
+            work.keep(
+                pass.shared_slot.get_or_insert_with(|| Arc::new(SharedSlot(self.clone()))).clone(),
+            );
+        }
+    }
+
     #[inline]
     fn finish(&self, pass: &mut LimitPass, verdict: Verdict) {
         pass.stage = Stage::WantsSlot;
@@ -216,7 +235,9 @@ impl Gate for Limiter {
             if let Some(started) = pass.started.take() {
                 self.learn(started, verdict);
             }
-            self.0.slots.release();
+            if pass.shared_slot.take().is_none() {
+                self.0.slots.release();
+            }
         }
     }
 }

@@ -42,6 +42,12 @@ impl Classify for Error {
 #[cfg(feature = "http")]
 impl From<Error> for staunch_core::problem::Problem {
     fn from(error: Error) -> Self {
-        if let Error::Stopped(stop) = error { stop.into() } else { Self::of(&error) }
+        match error {
+            Error::Stopped(stop) => staunch_core::Error::<()>::refused(stop).into(),
+            other => Self::of(&other),
+        }
     }
 }
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(Error);

@@ -65,7 +65,7 @@ impl Redis {
     }
 
     /// Checks the URL, and connects only when it is first used. A service whose cache has such a
-    /// handle can start while Redis is down. Call it inside a runtime.
+    /// handle can start while Redis is down.
     pub fn connect_lazy(url: impl AsRef<str>) -> Result<Self, Error> {
         Self::builder().connect_lazy(url)
     }
@@ -103,7 +103,9 @@ impl Redis {
             timeout,
             layout,
         }));
-        drop(redis.queues());
+        if Handle::try_current().is_ok() {
+            drop(redis.queues());
+        }
         redis
     }
 

@@ -1,7 +1,7 @@
 //! One connection, replaced when it breaks, falls silent or leads to a former primary.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -62,7 +62,7 @@ pub(crate) struct Link {
     topology: Option<Arc<Topology>>,
     pub timeout: Duration,
     /// For tasks that are started from outside any runtime.
-    first_runtime: Handle,
+    first_runtime: OnceLock<Handle>,
     state: Mutex<State>,
 }
 
@@ -102,14 +102,15 @@ impl Link {
         Arc::new(Self {
             topology,
             timeout,
-            first_runtime: Handle::current(),
+            first_runtime: Handle::try_current().map(OnceLock::from).unwrap_or_default(),
             state: Mutex::new(State { current, ..State::default() }),
         })
     }
 
     /// The caller's runtime, since the one that connected may have stopped.
     pub fn runtime(&self) -> Handle {
-        Handle::try_current().unwrap_or_else(|_| self.first_runtime.clone())
+        let first = self.first_runtime.get_or_init(Handle::current);
+        Handle::try_current().unwrap_or_else(|_| first.clone())
     }
 
     /// How many times it has connected anew.

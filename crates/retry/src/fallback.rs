@@ -10,6 +10,7 @@ use std::{
 use staunch_core::{
     Class, Error, NestedCalls, Stop,
     events::{Emitter, Event, What},
+    nested::FailedResponse,
 };
 use tower_layer::Layer;
 use tower_service::Service;
@@ -23,7 +24,8 @@ fn wants_fallback<E>(error: &Error<E>) -> bool {
 
 impl<T, E, R: Future<Output = Result<T, Error<E>>>> Calling<'_, R> {
     /// If the call fails, answers with `fallback`, which sees why and may hand the error back.
-    /// Permanent errors and cancellations skip it.
+    /// Permanent errors and cancellations skip it. An `Ok` that attempts ended on, such as a 500, is
+    /// a failure too.
     pub async fn fallback<F>(self, fallback: impl FnOnce(Error<E>) -> F) -> Result<T, Error<E>>
     where
         F: Future<Output = Result<T, Error<E>>>,
@@ -70,7 +72,11 @@ where
     ) -> Poll<Result<T, Error<E>>> {
         let mut this = self.project();
         if let Some(call) = this.call.as_mut().as_pin_mut() {
+            FailedResponse::clear();
             let outcome = ready!(this.nested.contain_poll(|| call.poll(cx)));
+            let outcome = outcome.and_then(|value| {
+                FailedResponse::take().filter(wants_fallback).map_or(Ok(value), Err)
+            });
             // The fallback may need a permit or a connection that the call still holds.
             this.call.set(None);
             match (outcome, fallback.take()) {

@@ -120,3 +120,21 @@ impl Classify for Error {
         }
     }
 }
+
+#[cfg(feature = "http")]
+impl From<Error> for staunch_core::problem::Problem {
+    fn from(error: Error) -> Self {
+        use staunch_core::KeyRefusal;
+        Stop::Idempotency(match error {
+            Error::NotStarted(stop) => return staunch_core::Error::<()>::refused(stop).into(),
+            Error::Mismatch => KeyRefusal::Mismatch,
+            Error::Invalid(_) => KeyRefusal::InvalidKey,
+            Error::Unreplayable(_) => KeyRefusal::Unreplayable,
+            other => return Self::of(&other),
+        })
+        .into()
+    }
+}
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(Error);

@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use staunch_core::{BoxError, Deadline, deadline::within_current};
+use staunch_core::{BoxError, Deadline, deadline::within_current, nested::Sign};
 use staunch_store::{Backlog, StoreError, background, fingerprint::Fingerprint, wait::Pauses};
 use tokio::{sync::Semaphore, task::JoinHandle};
 
@@ -64,6 +64,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
         let record =
             Record { id: id.into(), status: Status::Active, input: bytes, progress, reason: None };
         let shared = self.shared.clone();
+        Sign::Acted.report();
         let started = background::spawn(async move {
             let held = HeldLease::new(shared.definition.lease);
             if !shared.create(&record, held).await? {

@@ -6,7 +6,7 @@
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
-use staunch_core::{Class, Deadline, deadline::within_current};
+use staunch_core::{Class, Deadline, deadline::within_current, nested::Sign};
 use staunch_store::background;
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
@@ -43,6 +43,7 @@ impl<DB: Backend> Transaction<DB> {
             return Ok(Sent(None));
         }
         self.handed_over = true;
+        Sign::Acted.report();
         let (database, borrowed) = (self.database.clone(), self.borrowed.take());
         let hooks = std::mem::take(&mut self.hooks);
         let (tell, outcome) = oneshot::channel();

@@ -44,9 +44,8 @@ pub(crate) struct Server<DB: Backend> {
 
 impl<DB: Backend> Server<DB> {
     fn new(pool: Pool<DB>) -> Arc<Self> {
-        let connect = if DB::IS_EMBEDDED { Connections::embedded } else { Connections::new };
         Arc::new(Self {
-            connections: connect(pool),
+            connections: DB::connections(pool),
             own_limit: OnceCell::new(),
             lost_commits: Backlog::default(),
         })

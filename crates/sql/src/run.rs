@@ -56,7 +56,7 @@ impl<DB: Backend> Database<DB> {
             };
             let (outcome, nested) = NestedCalls::contain(attempting).await;
             // The policy doubts any attempt that it cut off, but only COMMIT has an effect.
-            NestedCalls { in_doubt: in_doubt && outcome.is_err(), ..nested }.report();
+            NestedCalls::report_failure(nested.gave_up, in_doubt && outcome.is_err());
             match outcome {
                 Ok(Committed { value, hooks, .. }) => {
                     hooks.finished().await;

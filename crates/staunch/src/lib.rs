@@ -35,7 +35,8 @@
 //! |---|---|
 //! | `retry`, `breaker`, `limit`, `policy`, `idempotency` | The defaults: those parts, all in process |
 //! | `http` | Layers for axum and hyper, servers and clients |
-//! | `reqwest`, `tonic` | The same for reqwest and reqwest-middleware, and for gRPC |
+//! | `reqwest` | The client's layer for reqwest and reqwest-middleware, with no server |
+//! | `tonic` | gRPC, servers and clients |
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `sql`, `saga` | Lazy and retried transactions on sqlx, and sagas |
 //! | `redis`, `postgres`, `sqlite` | Those stores, for each part that is on |
@@ -55,7 +56,7 @@ pub use staunch_core::{
     Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
     WithText, deadline, events, gate,
 };
-#[cfg(feature = "http")]
+#[cfg(any(feature = "http", feature = "reqwest"))]
 pub use staunch_http as http;
 #[cfg(feature = "idempotency")]
 pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};

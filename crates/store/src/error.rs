@@ -64,3 +64,13 @@ impl From<sqlx::Error> for StoreError {
         Self::backend(error)
     }
 }
+
+#[cfg(feature = "http")]
+impl From<StoreError> for staunch_core::problem::Problem {
+    fn from(error: StoreError) -> Self {
+        Self::of(&error)
+    }
+}
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(StoreError);

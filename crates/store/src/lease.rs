@@ -1,6 +1,6 @@
 //! Holding a lease in a store.
 
-use std::{fmt, time::Duration};
+use std::{cell::Cell, fmt, time::Duration};
 
 use staunch_core::{Deadline, internal::later};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -19,6 +19,24 @@ impl Owner {
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+thread_local! {
+    static LAST_WITHDRAWN: Cell<Option<Owner>> = const { Cell::new(None) };
+}
+
+/// A claim that was never sent needs no release. A future that is dropped returns nothing, so the
+/// store says so here, and the owner's own `Drop`, which comes next, asks.
+impl Owner {
+    /// Says that this owner's claim is being dropped unsent.
+    pub fn note_withdrawn(self) {
+        LAST_WITHDRAWN.set(Some(self));
+    }
+
+    /// Whether that has just been said.
+    pub fn has_withdrawn(self) -> bool {
+        LAST_WITHDRAWN.get() == Some(self)
     }
 }
 

@@ -16,7 +16,7 @@ pub use permit::{Call, Permit};
 use tokio::time::Instant;
 pub use verdict::Verdict;
 
-use crate::Stop;
+use crate::{Stop, nested::DetachedWork};
 
 /// Lets attempts in, or refuses them.
 ///
@@ -65,6 +65,10 @@ pub trait Gate {
     fn readmit(&self, _pass: &mut Self::Pass, _now: &mut Now) -> Result<(), Stop> {
         Ok(())
     }
+
+    /// The attempt has started `work`, which goes on even if the attempt is dropped. A gate that
+    /// counts work in flight goes on counting it until both have ended.
+    fn share(&self, _pass: &mut Self::Pass, _work: &DetachedWork) {}
 
     /// Gives back whatever `pass` holds, and leaves it as the default. It is called for every
     /// attempt, whether that was admitted, refused or dropped.
@@ -146,6 +150,11 @@ impl<A: Gate, B: Gate> Gate for (A, B) {
         self.1.readmit(b, now)
     }
 
+    fn share(&self, (a, b): &mut Self::Pass, work: &DetachedWork) {
+        self.0.share(a, work);
+        self.1.share(b, work);
+    }
+
     #[inline]
     fn finish(&self, (a, b): &mut Self::Pass, verdict: Verdict) {
         self.0.finish(a, verdict);
@@ -169,6 +178,10 @@ macro_rules! pointers_to_gates {
 
             fn readmit(&self, pass: &mut G::Pass, now: &mut Now) -> Result<(), Stop> {
                 G::readmit(self, pass, now)
+            }
+
+            fn share(&self, pass: &mut G::Pass, work: &DetachedWork) {
+                G::share(self, pass, work);
             }
 
             #[inline]

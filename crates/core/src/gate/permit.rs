@@ -3,11 +3,14 @@
 use std::{
     fmt,
     future::poll_fn,
+    pin::pin,
     task::{Context, Poll},
 };
 
 use super::{Admission, Gate, Now, Verdict, poll_admit};
-use crate::{ByClass, ByError, Class, Classifier, Classify, Error, Stop};
+use crate::{
+    ByClass, ByError, Class, Classifier, Classify, Error, NestedCalls, Stop, nested::Sign,
+};
 
 /// One call's way through a gate. Say how the call ended; if the permit is dropped instead, or its
 /// holder panics, the call counts as abandoned. Either way, what it held is given back.
@@ -53,6 +56,18 @@ impl<G: Gate> Permit<G> {
         Poll::Ready(Ok(()))
     }
 
+    /// Runs one poll of the call. If that starts work which outlives its caller, as a request with
+    /// an idempotency key does, the permit is held until that work has ended too.
+    #[inline]
+    pub fn watch<R>(&mut self, poll: impl FnOnce() -> R) -> R {
+        let mut nested = NestedCalls::default();
+        let output = nested.watch(poll);
+        if let Some(work) = nested.take_detached() {
+            self.gate.share(&mut self.pass, &work);
+        }
+        output
+    }
+
     /// The call succeeded.
     #[inline]
     pub fn success(mut self) {
@@ -68,6 +83,9 @@ impl<G: Gate> Permit<G> {
     #[inline]
     pub fn finish(&mut self, verdict: Verdict) {
         if self.if_dropped.take().is_some() {
+            if verdict != Verdict::Unsent {
+                Sign::Acted.report();
+            }
             self.gate.finish(&mut self.pass, verdict);
         }
     }
@@ -136,7 +154,8 @@ impl<G: Gate, C> Call<G, C> {
             tokio::task::coop::consume_budget().await;
             return Err(Error::refused(reason));
         }
-        let result = work().await;
+        let mut work = pin!(work());
+        let result = poll_fn(|cx| permit.watch(|| work.as_mut().poll(cx))).await;
         let failure = self.classifier.classify(&result);
         permit.finish(Verdict::of(failure));
         Error::lift(result, failure)

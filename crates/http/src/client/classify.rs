@@ -2,50 +2,69 @@
 
 use std::{convert::Infallible, error::Error as StdError, io};
 
-use http::{HeaderMap, StatusCode};
-use staunch_core::{BoxError, Class, Classifier, Classify, Error, Failure, Kind, problem::EFFECT};
+use http::StatusCode;
+use staunch_core::{BoxError, Class, Classifier, Classify, Error, Failure, Kind};
 
-use super::HttpResponse;
-use crate::headers::{REPLAYED, retry_after};
+use super::{
+    HttpResponse,
+    status::{of_grpc_response, of_response},
+};
+use crate::headers::{REPLAYED, says};
 
 /// Classes the results of a reqwest or hyper client: `policy.classify(Responses).call(…)`.
 ///
 /// | Result | Class |
 /// |---|---|
-/// | 408, 500, 502, 504; a timeout or a broken connection | `Uncertain` |
+/// | 408, 500, 502, 504, 520 to 524, 529; a timeout or a broken connection | `Uncertain` |
 /// | those statuses with `Retry-After` | `Overloaded`, but it may have taken effect |
 /// | 503 | `Overloaded`, with its `Retry-After` |
 /// | 429 | `Throttled`, with its `Retry-After` |
-/// | 409 with `Retry-After` | `Throttled`, but it may have taken effect |
-/// | any other 4xx; a replayed error; a bad request or certificate | `Permanent` |
+/// | 409 with `Retry-After`, or to a [keyed](Self::keyed) request | `Throttled`, but it may have taken effect |
+/// | 421, 425; a failure to connect; an HTTP/2 stream that was refused | `Transient` |
+/// | any other 4xx; a bad request or certificate | `Permanent` |
 /// | any other 5xx; an unreadable reply | `Broken` |
-/// | a failure to connect | `Transient`, but see [`without_redirects`](Self::without_redirects) |
+///
+/// With reqwest, any of these may have followed a redirect, and so may have taken effect, unless
+/// the client reports its redirects or [has none](Self::without_redirects).
 #[derive(Clone, Copy, Debug)]
 pub struct Responses {
     may_redirect: bool,
+    keyed: bool,
 }
 
 /// The classifier with its default settings.
 #[expect(non_upper_case_globals, reason = "it is used as a unit struct would be")]
-pub const Responses: Responses = Responses { may_redirect: true };
+pub const Responses: Responses = Responses { may_redirect: true, keyed: false };
 
 impl Responses {
     /// Says that the client follows no redirects, as with reqwest's `redirect::Policy::none()`.
-    ///
-    /// Otherwise a reqwest request that failed to connect may have taken effect, for the failed
-    /// connection may be to the target of a redirect that answered it.
     #[must_use]
     pub fn without_redirects(self) -> Self {
-        Self { may_redirect: false }
+        Self { may_redirect: false, ..self }
+    }
+
+    /// Says that the request has an idempotency key, so that a 409 is asked again.
+    #[must_use]
+    pub fn keyed(self) -> Self {
+        Self { keyed: true, ..self }
     }
 }
 
 impl<T: HttpResponse, E: HttpError> Classifier<T, E> for Responses {
+    #[inline]
     fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
         match result {
-            Ok(response) => of_response(response.status(), response.headers()),
+            Ok(response) => {
+                let failure = of_response(response.status(), response.headers(), self.keyed)?;
+                Some(redirected_if(failure, self.may_redirect && response.may_follow_redirect()))
+            }
             Err(error) => Some(error.http_failure(self.may_redirect)),
         }
+    }
+
+    #[inline]
+    fn reached_service(&self, response: &T) -> bool {
+        !says(response.headers(), REPLAYED, "true")
     }
 
     fn kind(&self, result: &Result<T, E>) -> Option<Kind> {
@@ -56,52 +75,36 @@ impl<T: HttpResponse, E: HttpError> Classifier<T, E> for Responses {
     }
 }
 
-pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap) -> Option<Failure> {
-    if !status.is_client_error() && !status.is_server_error() {
-        return None;
-    }
-    let effect = headers.get(EFFECT);
-    let replayed =
-        headers.get(REPLAYED).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"true"));
-    let retry_after = retry_after(headers);
-    let (class, in_doubt) = match status.as_u16() {
-        // Every retry would get this same answer.
-        _ if replayed || effect.is_some_and(|effect| effect == "in-doubt") => {
-            (Class::Permanent, true)
-        }
-        408 | 500 | 502 | 504 if retry_after.is_some() => (Class::Overloaded { retry_after }, true),
-        408 | 500 | 502 | 504 => (Class::Uncertain, true),
-        409 if retry_after.is_some() => (Class::Throttled { retry_after }, true),
-        429 => (Class::Throttled { retry_after }, false),
-        503 => (Class::Overloaded { retry_after }, retry_after.is_none()),
-        ..500 => (Class::Permanent, false),
-        _ => (Class::Broken, true),
-    };
-    let mut failure = Failure::from(class).in_doubt(in_doubt || effect.is_some());
-    failure.in_progress = effect.is_some_and(|effect| effect == "in-progress");
-    Some(failure)
+pub(super) fn redirected_if(failure: Failure, may_redirect: bool) -> Failure {
+    if may_redirect { failure.maybe_redirected() } else { failure }
 }
 
 /// [`Responses`](struct@Responses), with what the layer knows of the request.
 pub struct Exchange {
     pub(super) responses: Responses,
-    pub(super) keyed: bool,
-    /// Kept only for a request that is not idempotent.
-    pub(super) sent_to: Option<Box<str>>,
+    pub(super) is_grpc: bool,
 }
 
 impl<T: HttpResponse, E: HttpError> Classifier<T, E> for Exchange {
+    #[inline]
     fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
-        let failure = self.responses.classify(result)?;
-        let Ok(response) = result else { return Some(failure) };
-        if response.status() == StatusCode::CONFLICT && !self.keyed {
-            return Some(Failure::from(Class::Permanent).in_doubt(failure.may_have_taken_effect));
+        let failure = self.responses.classify(result);
+        match (result, failure) {
+            (Ok(response), None) if self.is_grpc => of_grpc_response(response.headers()),
+            (Ok(response), Some(mut failure))
+                if response.status() == StatusCode::CONFLICT && !self.responses.keyed =>
+            {
+                // With no key, there is no first request to wait for.
+                (failure.class, failure.in_progress) = (Class::Permanent, false);
+                Some(failure)
+            }
+            _ => failure,
         }
-        // A refusal by the target of a redirect follows a request that was answered.
-        let urls = self.sent_to.as_deref().zip(response.final_url());
-        let redirected =
-            urls.is_some_and(|(sent, ended)| sent.split('#').next() != ended.split('#').next());
-        Some(failure.in_doubt(failure.may_have_taken_effect || redirected))
+    }
+
+    #[inline]
+    fn reached_service(&self, response: &T) -> bool {
+        Classifier::<T, E>::reached_service(&self.responses, response)
     }
 
     fn kind(&self, result: &Result<T, E>) -> Option<Kind> {
@@ -131,26 +134,47 @@ pub(crate) fn causes<'a>(
 }
 
 /// The class of any error in the chain that is known.
-pub(super) fn of_chain(error: &(dyn StdError + 'static), may_redirect: bool) -> Failure {
-    for cause in causes(error) {
-        #[cfg(feature = "reqwest")]
-        if let Some(failure) = cause.downcast_ref().and_then(super::reqwest::of_error) {
-            return failure;
-        }
-        if cause.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect) {
-            let class = if is_tls_refusal(cause) { Class::Permanent } else { Class::Transient };
-            return Failure::from(class).in_doubt(may_redirect);
-        }
-        if cause.downcast_ref().is_some_and(hyper::Error::is_parse) {
-            return Class::Broken.into();
-        }
+pub(crate) fn of_chain(error: &(dyn StdError + 'static), may_redirect: bool) -> Failure {
+    #[cfg(feature = "reqwest")]
+    if let Some(failure) = causes(error).find_map(|it| super::reqwest::of_cause(it, may_redirect)) {
+        return failure;
     }
-    Class::Uncertain.into()
+    let known = causes(error).find_map(|cause| {
+        if is_connect(cause) {
+            return Some(
+                if is_tls_refusal(cause) { Class::Permanent } else { Class::Transient }.into(),
+            );
+        }
+        let is_garbled = cause.downcast_ref().is_some_and(hyper::Error::is_parse);
+        is_garbled
+            .then_some(Class::Broken)
+            .or(is_refused_stream(cause).then_some(Class::Transient))
+            .map(Failure::from)
+    });
+    redirected_if(known.unwrap_or(Class::Uncertain.into()), may_redirect)
+}
+
+pub(crate) fn is_connect(cause: &(dyn StdError + 'static)) -> bool {
+    #[cfg(feature = "tonic")]
+    if cause.is::<tonic::ConnectError>() {
+        return true;
+    }
+    cause.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
+}
+
+/// HTTP/2 promises that nothing was done with a stream that is refused, or that lies beyond the
+/// last one which a graceful GOAWAY names. h2 gives the GOAWAY to those streams only.
+pub(crate) fn is_refused_stream(cause: &(dyn StdError + 'static)) -> bool {
+    cause.downcast_ref::<h2::Error>().filter(|error| error.is_remote()).is_some_and(|error| {
+        let promise =
+            if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        error.reason() == Some(promise)
+    })
 }
 
 /// Neither TLS library is a dependency. rustls fails a handshake with `InvalidData`, and the
 /// systems' libraries can be told only by their words.
-pub(crate) fn is_tls_refusal(connect_error: &(dyn StdError + 'static)) -> bool {
+fn is_tls_refusal(connect_error: &(dyn StdError + 'static)) -> bool {
     causes(connect_error).any(|cause| match cause.downcast_ref::<io::Error>() {
         Some(io) => io.kind() == io::ErrorKind::InvalidData,
         None => cause.to_string().contains("certificate"),

@@ -13,11 +13,6 @@ pub trait HttpRequest {
 
     /// Its host, with the port if that is not its scheme's own.
     fn host(&self) -> &str;
-
-    /// Its URL, if its client may follow redirects.
-    fn redirectable_url(&self) -> Option<&str> {
-        None
-    }
 }
 
 /// A response of reqwest or of the `http` crate.
@@ -31,9 +26,9 @@ pub trait HttpResponse {
     /// Its headers.
     fn headers_mut(&mut self) -> &mut HeaderMap;
 
-    /// The URL that it came from, if its client may follow redirects.
-    fn final_url(&self) -> Option<&str> {
-        None
+    /// Whether its client follows redirects, so that an earlier response may have led to this one.
+    fn may_follow_redirect(&self) -> bool {
+        false
     }
 }
 

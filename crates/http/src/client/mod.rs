@@ -1,9 +1,12 @@
 //! A policy on an HTTP client.
 
 mod classify;
+#[cfg(feature = "reqwest")]
+mod extensions;
 mod message;
 #[cfg(feature = "reqwest")]
 mod reqwest;
+mod status;
 
 use std::{
     pin::Pin,
@@ -12,15 +15,20 @@ use std::{
 
 use classify::Exchange;
 pub use classify::{HttpError, Responses};
-#[cfg(feature = "tonic")]
-pub(crate) use classify::{causes, is_tls_refusal};
+#[cfg(feature = "reqwest")]
+pub use extensions::{ReportRedirects, RequestError, RequireSuccess};
 use http::HeaderValue;
 pub use message::{Copies, HttpRequest, HttpResponse};
-use staunch_core::{Deadline, Error, Keyed, NestedCalls, problem::EFFECT};
+use staunch_core::{Deadline, Error, Keyed, NestedCalls, integrations::EFFECT};
 use staunch_policy::{Policy, PolicyFuture};
 use staunch_retry::layer::{CopiedBy, Requests};
 use tower_layer::Layer;
 use tower_service::Service;
+#[cfg(feature = "tonic")]
+pub(crate) use {
+    classify::{causes, is_connect, is_refused_stream, of_chain},
+    status::of_grpc_code,
+};
 
 use crate::headers::{IDEMPOTENCY_KEY, TIMEOUT_MS};
 
@@ -59,8 +67,12 @@ impl ClientLayer {
 
     /// For requests whose body is not `Clone`. One for which `copy` gives `None` is sent once.
     pub fn copy_with<R, F: Fn(&R) -> Option<R>>(self, copy: F) -> ClientLayer<CopiedBy<F>> {
+        self.with_requests(CopiedBy(copy))
+    }
+
+    pub(crate) fn with_requests<Q>(self, requests: Q) -> ClientLayer<Q> {
         let Self { hosts, responses, adds_keys, sends_deadline, .. } = self;
-        ClientLayer { hosts, responses, adds_keys, sends_deadline, requests: CopiedBy(copy) }
+        ClientLayer { hosts, responses, adds_keys, sends_deadline, requests }
     }
 }
 
@@ -81,13 +93,20 @@ impl<Q> ClientLayer<Q> {
         Self { responses: self.responses.without_redirects(), ..self }
     }
 
-    fn send<S, R>(&self, service: S, mut request: R) -> Sending<S, R, Q>
+    pub(crate) fn send<S, R>(
+        &self,
+        service: S,
+        mut request: R,
+        protocol: Protocol,
+    ) -> Sending<S, R, Q>
     where
         S: Service<R, Response: HttpResponse, Error: HttpError>,
         R: HttpRequest,
         Q: Requests<R>,
     {
-        let idempotent_method = request.method().is_idempotent();
+        let (is_grpc, is_safe) = (protocol != Protocol::Http, request.method().is_safe());
+        let idempotent_method =
+            request.method().is_idempotent() || protocol == Protocol::Grpc { idempotent: true };
         let key = request.headers_mut().get(IDEMPOTENCY_KEY);
         let mut keyed =
             key.is_some_and(|key| !matches!(key.as_bytes().trim_ascii(), b"" | b"\"\""));
@@ -101,8 +120,10 @@ impl<Q> ClientLayer<Q> {
             }
         }
         let idempotent = idempotent_method || keyed;
-        let sent_to = (!idempotent).then(|| request.redirectable_url().map(Box::from)).flatten();
-        let exchange = Exchange { responses: self.responses, keyed, sent_to };
+        let responses = if keyed { self.responses.keyed() } else { self.responses };
+        // A request with a safe method has no effect for a redirect to hide.
+        let responses = if is_safe { responses.without_redirects() } else { responses };
+        let exchange = Exchange { responses, is_grpc };
         let policy = match request.host() {
             host if host.contains(char::is_uppercase) => self.hosts.get(&host.to_lowercase()),
             host => self.hosts.get(host),
@@ -112,6 +133,15 @@ impl<Q> ClientLayer<Q> {
         let sent = call.send(service, request, self.requests.clone());
         ClientFuture { sent, nested: NestedCalls::default(), added_key, _in_use: policy }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Protocol {
+    Http,
+    /// Every gRPC method is a POST, so only the user can say that one is idempotent.
+    Grpc {
+        idempotent: bool,
+    },
 }
 
 type Sending<S, R, Q> = ClientFuture<PolicyFuture<Timed<S>, R, Exchange, Q>>;
@@ -174,7 +204,7 @@ where
     }
 
     fn call(&mut self, request: R) -> Self::Future {
-        self.layer.send(self.inner.clone(), request)
+        self.layer.send(self.inner.clone(), request, Protocol::Http)
     }
 }
 

@@ -1,6 +1,9 @@
 //! reqwest and reqwest-middleware.
 
-use std::task::{Context, Poll};
+use std::{
+    error::Error as StdError,
+    task::{Context, Poll},
+};
 
 use futures_util::future::BoxFuture;
 use http::{Extensions, HeaderMap, Method, StatusCode};
@@ -12,9 +15,10 @@ use staunch_retry::layer::Requests;
 use tower_service::Service;
 
 use super::{
-    ClientLayer, Copies, HttpError, HttpRequest, HttpResponse,
-    classify::{io_kind, of_chain, of_response},
+    ClientLayer, Copies, HttpError, HttpRequest, HttpResponse, Protocol, RequestError,
+    classify::{io_kind, of_chain, redirected_if},
     message::without_credentials,
+    status::of_response,
 };
 
 impl HttpRequest for Request {
@@ -28,10 +32,6 @@ impl HttpRequest for Request {
 
     fn host(&self) -> &str {
         without_credentials(self.url().authority())
-    }
-
-    fn redirectable_url(&self) -> Option<&str> {
-        Some(self.url().as_str())
     }
 }
 
@@ -54,17 +54,26 @@ impl HttpResponse for Response {
         self.headers_mut()
     }
 
-    fn final_url(&self) -> Option<&str> {
-        Some(self.url().as_str())
+    fn may_follow_redirect(&self) -> bool {
+        true
     }
 }
 
-/// The class of an error that is reqwest's own, and not its connection's.
-pub(super) fn of_error(error: &reqwest::Error) -> Option<Failure> {
+/// The class of an error that is reqwest's own or [`RequestError`]'s, and not a connection's.
+pub(super) fn of_cause(cause: &(dyn StdError + 'static), may_redirect: bool) -> Option<Failure> {
+    if let Some(RequestError::Status(response)) = cause.downcast_ref() {
+        let failure = of_response(response.status(), response.headers(), false)?;
+        return Some(redirected_if(failure, may_redirect));
+    }
+    let error: &reqwest::Error = cause.downcast_ref()?;
     if let Some(status) = error.status() {
-        of_response(status, &HeaderMap::new())
+        // `error_for_status` drops the headers, in which the server may have told of an effect.
+        Some(of_response(status, &HeaderMap::new(), false)?.in_doubt(true))
     } else if error.is_builder() {
-        Some(Class::Permanent.into())
+        // A redirect to an unknown scheme gives this too, with the URL that it named.
+        Some(
+            Failure::from(Class::Permanent).local().in_doubt(may_redirect && error.url().is_some()),
+        )
     } else {
         // A body that is cut off is reported as one that cannot be decoded.
         let cut_off = error.is_timeout() || io_kind(error).is_some();
@@ -110,7 +119,7 @@ impl Middleware for ClientLayer {
         next: Next<'_>,
     ) -> Result<Response, MiddlewareError> {
         let rest = Rest { next, extensions: &Mutex::new(extensions) };
-        self.send(rest, request).await.map_err(MiddlewareError::middleware)
+        self.send(rest, request, Protocol::Http).await.map_err(MiddlewareError::middleware)
     }
 }
 

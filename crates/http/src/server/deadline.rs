@@ -5,18 +5,16 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    body::Body,
-    response::{IntoResponse, Response},
-};
+use axum::{body::Body, response::Response};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Request, StatusCode, header};
-use staunch_core::{BoxError, Deadline};
+use http::{HeaderMap, Request, StatusCode};
+use staunch_core::{BoxError, Deadline, NestedCalls};
 use staunch_idempotency::Claim;
 use tower_layer::Layer;
 use tower_service::Service;
 
+use super::{Protocol, pass_on_give_up};
 use crate::{
     Problem,
     headers::{GRPC_TIMEOUT, TIMEOUT_MS, digits, parse_grpc_timeout},
@@ -84,35 +82,30 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let mut ready = staunch_core::internal::take_ready(&mut self.inner);
         let deadline = self.layer.deadline(request.headers());
-        let content_type = request.headers().get(header::CONTENT_TYPE);
-        let is_grpc = content_type.is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
-        let refuse = move |problem: Problem| {
-            if is_grpc { as_grpc(&problem) } else { problem.into_response() }
-        };
+        let protocol = Protocol::of(request.headers());
         Box::pin(async move {
             let deadline = match deadline {
                 // The answer will be stored, and a retry must find the handler's, not a 504.
                 _ if Claim::current().is_some() => Deadline::never(),
                 Ok(deadline) => deadline,
                 Err(why) => {
-                    return Ok(refuse(Problem::new(
+                    return Ok(protocol.refuse(Problem::new(
                         StatusCode::BAD_REQUEST,
                         "invalid_timeout",
                         why,
                     )));
                 }
             };
-            match deadline.run(async move { ready.call(request).await }).await {
-                Ok(response) => Ok(response?.map(Body::new)),
-                Err(stop) => Ok(refuse(stop.into())),
+            let handling = deadline.run(async move { ready.call(request).await });
+            let (handled, nested) = NestedCalls::observe(handling).await;
+            match handled {
+                Ok(response) => {
+                    let mut response = response?.map(Body::new);
+                    pass_on_give_up(nested, &mut response);
+                    Ok(response)
+                }
+                Err(stop) => Ok(protocol.refuse(stop.into())),
             }
         })
     }
-}
-
-/// A gRPC error is a 200 whose headers stand for its trailers.
-fn as_grpc(problem: &Problem) -> Response {
-    let code = if problem.status() == StatusCode::BAD_REQUEST { "3" } else { "4" };
-    let headers = [("content-type", "application/grpc"), ("grpc-status", code)];
-    (headers, [("grpc-message", problem.to_string())], Body::empty()).into_response()
 }

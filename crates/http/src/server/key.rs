@@ -4,57 +4,57 @@ use std::{
     fmt,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
-use axum::{
-    body::Body,
-    extract::OriginalUri,
-    response::{IntoResponse, Response},
-};
+use axum::{body::Body, response::Response};
 use bytes::Bytes;
-use futures_util::{TryFutureExt, future::BoxFuture};
-use http::{Request, StatusCode, request::Parts};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use staunch_core::{BoxError, Deadline, problem::EFFECT};
-use staunch_idempotency::{Claim, Error, Fingerprint, Idempotency, Key};
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
+use http::{Request, request::Parts};
+use staunch_core::{BoxError, NestedCalls};
+use staunch_idempotency::{Doubt, Idempotency, Recovery, codec::Codec};
+use staunch_store::background::Daemon;
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{
-    media_type,
+    Protocol, StoredResponse,
+    identify::Keyed,
+    pass_on_give_up,
     stored::{Answer, Answers},
 };
-use crate::{
-    NothingHappened, Problem,
-    headers::{IDEMPOTENCY_KEY, parse_idempotency_key, retry_after},
-};
+use crate::headers::IDEMPOTENCY_KEY;
 
 const MIB: usize = 1 << 20;
-/// The longest that a request's body may take to arrive.
-const UPLOAD_TIME: Duration = Duration::from_secs(120);
 
 /// Runs each request that has an `Idempotency-Key` at most once, and replays its response.
 ///
 /// It follows the IETF draft "The Idempotency-Key HTTP Header Field". The handler finishes, and its
 /// response is stored, even if the client goes away. A replay skips the handler and its extractors,
 /// so authentication and rate limits go outside this layer.
+///
+/// A failure (5xx, 408 or 429) is no result: it leaves the key in doubt, until a
+/// [`recover`](Self::recover) hook or an operator settles it. The layer serves gRPC's unary methods
+/// too, with the key in the metadata `idempotency-key`.
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotencyKeyLayer(Arc<Settings>);
 
 #[derive(Clone)]
-struct Settings {
-    idempotency: Idempotency,
-    caller: Arc<Caller>,
+pub(super) struct Settings {
+    pub idempotency: Idempotency,
+    pub caller: Arc<Caller>,
+    pub codec: Answers,
+    pub hook: Option<Arc<Hook>>,
+    reconciler: Arc<Daemon>,
     required: bool,
-    waits: bool,
-    all_or_nothing: bool,
-    reruns: bool,
-    max_request_size: usize,
-    max_response_size: usize,
+    pub waits: bool,
+    pub all_or_nothing: bool,
+    pub reruns: bool,
+    pub max_request_size: usize,
+    pub max_response_size: usize,
 }
 
+type Hook = dyn Fn(Doubt) -> BoxFuture<'static, Recovery<Answer>> + Send + Sync;
 type Caller = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 
 impl IdempotencyKeyLayer {
@@ -67,6 +67,9 @@ impl IdempotencyKeyLayer {
         Self(Arc::new(Settings {
             idempotency,
             caller: Arc::new(caller),
+            codec: Answers::default(),
+            hook: None,
+            reconciler: Arc::default(),
             required: false,
             waits: false,
             all_or_nothing: false,
@@ -86,16 +89,42 @@ impl IdempotencyKeyLayer {
         self.set(|settings| settings.waits = true)
     }
 
-    /// Says that each handler is one call or one transaction, so that a 425, a 429, or a 503 with
-    /// `Retry-After` means that nothing happened. Such a response frees the key.
+    /// Says that each handler is one call or one transaction, so that a failure with no possible
+    /// effect frees the key: a staunch error that had none, a 429, or a 503 with `Retry-After`.
     pub fn all_or_nothing(self) -> Self {
         self.set(|settings| settings.all_or_nothing = true)
     }
 
     /// Says that running a handler again does no harm, as when it passes
-    /// [`Claim::downstream_key`] to whatever has the effect. A request in doubt then runs again.
+    /// [`downstream_key`](staunch_idempotency::Claim::downstream_key) to whatever has the effect. A request in doubt then runs again.
     pub fn safe_to_rerun(self) -> Self {
         self.set(|settings| settings.reruns = true)
+    }
+
+    /// Settles each request in doubt by asking the system of record. The hook gives the response
+    /// that the request should have had, or says that it never happened.
+    ///
+    /// The layer asks in the background for as long as it is in use, as
+    /// [`reconcile`](staunch_idempotency::Call::reconcile) does, and also when a duplicate comes.
+    pub fn recover<F>(self, hook: impl Fn(Doubt) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Recovery<StoredResponse>> + Send + 'static,
+    {
+        let answer = |recovery| match recovery {
+            Recovery::Found(response) => {
+                Answer::replay(response).map_or(Recovery::Unknown, Recovery::Found)
+            }
+            Recovery::NeverHappened => Recovery::NeverHappened,
+            Recovery::Unknown => Recovery::Unknown,
+        };
+        self.set(|settings| {
+            settings.hook = Some(Arc::new(move |doubt| hook(doubt).map(answer).boxed()))
+        })
+    }
+
+    /// Stores responses in another form, such as an encrypted one.
+    pub fn codec(self, codec: impl Codec<StoredResponse> + Send + Sync + 'static) -> Self {
+        self.set(|settings| settings.codec = Answers(Some(Arc::new(codec))))
     }
 
     /// The largest body of a request with a key. A larger one gets 413. The default is 2 MiB.
@@ -110,7 +139,9 @@ impl IdempotencyKeyLayer {
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(Arc::make_mut(&mut self.0));
+        let settings = Arc::make_mut(&mut self.0);
+        change(settings);
+        settings.reconciler = Arc::default();
         self
     }
 }
@@ -125,6 +156,9 @@ impl<S> Layer<S> for IdempotencyKeyLayer {
     type Service = IdempotencyKeyService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
+        if tokio::runtime::Handle::try_current().is_ok() {
+            self.0.keep_reconciling();
+        }
         IdempotencyKeyService { inner, layer: self.clone() }
     }
 }
@@ -155,136 +189,36 @@ where
         let request = request.map(Body::new);
         let wanted = self.layer.0.required || request.headers().contains_key(IDEMPOTENCY_KEY);
         if !wanted || request.method().is_safe() || request.extensions().get::<Keyed>().is_some() {
-            return Box::pin(self.inner.call(request).map_ok(|response| response.map(Body::new)));
+            return Box::pin(NestedCalls::observe(self.inner.call(request)).map(
+                |(response, nested)| {
+                    let mut response = response?.map(Body::new);
+                    pass_on_give_up(nested, &mut response);
+                    Ok(response)
+                },
+            ));
         }
         let (settings, mut ready) =
             (self.layer.0.clone(), staunch_core::internal::take_ready(&mut self.inner));
         let handler = move |request| ready.call(request).map_ok(|response| response.map(Body::new));
         Box::pin(async move {
-            match settings.identify(request).await {
-                Ok((key, request)) => settings.run_once(&key, request, handler).await,
-                Err(problem) => Ok(problem.into_response()),
-            }
+            settings.keep_reconciling();
+            let protocol = Protocol::of(request.headers());
+            let answer = match settings.identify(request).await {
+                Ok((key, request)) => settings.run_once(&key, request, handler).await?,
+                Err(problem) => Err(problem),
+            };
+            Ok(answer.unwrap_or_else(|problem| protocol.refuse(problem)))
         })
     }
 }
 
-/// Marks a request whose key an outer layer has claimed, so that an inner one does not wait for it.
-#[derive(Clone, Copy)]
-struct Keyed;
-
-/// Why a handler's run gave nothing to store.
-enum Unstored<E> {
-    NothingHappened(Response),
-    ServiceFailed(E),
-}
-
 impl Settings {
-    /// Finds the request's key, which takes reading its body.
-    async fn identify(&self, request: Request<Body>) -> Result<(Key, Request<Body>), Problem> {
-        let invalid = |name, why| Problem::new(StatusCode::BAD_REQUEST, name, why);
-        let (mut head, body) = request.into_parts();
-        head.extensions.insert(Keyed);
-        let mut keys = head.headers.get_all(IDEMPOTENCY_KEY).iter();
-        let id = match (keys.next(), keys.next()) {
-            (None, _) => {
-                return Err(invalid("missing_key", "this request needs an Idempotency-Key"));
-            }
-            (Some(key), None) => parse_idempotency_key(key.as_bytes()),
-            _ => Err("the request has more than one Idempotency-Key"),
-        };
-        let id = id.map_err(|why| invalid("invalid_key", why))?;
-        let caller = (self.caller)(&head).filter(|caller| !caller.is_empty()).ok_or_else(|| {
-            let why = "an Idempotency-Key is accepted only from an identified caller";
-            Problem::new(StatusCode::UNAUTHORIZED, "unknown_caller", why)
-        })?;
-
-        let body = self.read(body).await?;
-        let key = Key::once_per_id_with(id, fingerprint(&head, &body)).map_err(misconfigured)?;
-        Ok((key.scope(caller), Request::from_parts(head, body.into())))
+    fn keep_reconciling(&self) {
+        let Some(hook) = &self.hook else { return };
+        self.reconciler.keep_running(|| {
+            let hook = hook.clone();
+            let call = self.idempotency.recover(move |doubt| hook(doubt)).codec(self.codec.clone());
+            call.reconcile().map(|never| match never {})
+        });
     }
-
-    async fn read(&self, body: Body) -> Result<Bytes, Problem> {
-        let limit = self.max_request_size;
-        let too_large = || {
-            let why = format!("the request's body is over the limit of {limit} bytes");
-            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", why)
-        };
-        if http_body::Body::size_hint(&body).lower() > limit as u64 {
-            return Err(too_large());
-        }
-        match Deadline::after(UPLOAD_TIME).run(Limited::new(body, limit).collect()).await {
-            Ok(Ok(whole)) => Ok(whole.to_bytes()),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(_)) => {
-                Err(Problem::new(StatusCode::BAD_REQUEST, "broken_body", "the body was cut off"))
-            }
-            Err(_) => Err(Problem::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "slow_body",
-                "the body came too slowly",
-            )),
-        }
-    }
-
-    async fn run_once<E: Send + 'static, F>(
-        &self,
-        key: &Key,
-        request: Request<Body>,
-        handler: impl FnOnce(Request<Body>) -> F + Send + 'static,
-    ) -> Result<Response, E>
-    where
-        F: Future<Output = Result<Response, E>> + Send,
-    {
-        let Self { all_or_nothing, max_response_size, .. } = *self;
-        let work = move |claim: Claim| async move {
-            let mut response = handler(request).await.map_err(Unstored::ServiceFailed)?;
-            let marked = response.extensions().get::<NothingHappened>().is_some();
-            if marked || (all_or_nothing && means_not_processed(&response)) {
-                claim.nothing_happened();
-                response.headers_mut().remove(EFFECT);
-                return Err(Unstored::NothingHappened(response));
-            }
-            Ok(Answer::read(response, max_response_size).await)
-        };
-        let call = self.idempotency.call().codec(Answers);
-        let call = if self.waits { call } else { call.no_wait() };
-        let call = if self.reruns { call.safe_to_rerun() } else { call };
-        let problem = match call.run_detached(key, work).await {
-            Ok(outcome) => return Ok(outcome.value.into_response()),
-            Err(Error::Failed { error: Unstored::NothingHappened(response), .. }) => {
-                return Ok(response);
-            }
-            Err(Error::Failed { error: Unstored::ServiceFailed(error), .. }) => return Err(error),
-            Err(Error::Key(why)) => misconfigured(why),
-            Err(Error::Setting(why)) => misconfigured(why),
-            Err(refusal) => Problem::from(refusal).before_any_effect(),
-        };
-        Ok(problem.into_response())
-    }
-}
-
-fn misconfigured(why: impl fmt::Display) -> Problem {
-    Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "misconfigured", why.to_string())
-}
-
-/// Not 408, which timeout middleware sends after cutting a handler off.
-fn means_not_processed(response: &Response) -> bool {
-    match response.status() {
-        StatusCode::TOO_EARLY | StatusCode::TOO_MANY_REQUESTS => true,
-        StatusCode::SERVICE_UNAVAILABLE => retry_after(response.headers()).is_some(),
-        _ => false,
-    }
-}
-
-/// Stored records depend on this: see docs/stored-formats.md.
-fn fingerprint(head: &Parts, body: &[u8]) -> Fingerprint {
-    let is_json = media_type(&head.headers)
-        .is_some_and(|it| it == "application/json" || it.ends_with("+json"));
-    let canonical = is_json.then(|| Fingerprint::of_json(body).ok()).flatten();
-    let body = canonical.unwrap_or_else(|| Fingerprint::of_bytes(body));
-    // A nested router sees the path without its prefix.
-    let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |original| &original.0);
-    let target = uri.path_and_query().map_or("", |target| target.as_str());
-    Fingerprint::of_bytes(format!("{} {target} {body}", head.method))
 }

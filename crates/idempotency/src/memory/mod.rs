@@ -35,7 +35,9 @@ enum Value {
 impl Stored for Value {
     fn weight(&self) -> usize {
         match self {
-            Self::Record(entry) => entry.payload.as_ref().map_or(0, |done| done.as_bytes().len()),
+            Self::Record(entry) => {
+                entry.payload.as_ref().map_or(entry.detail.len(), |done| done.as_bytes().len())
+            }
             Self::Position(position) => position.weight(),
         }
     }

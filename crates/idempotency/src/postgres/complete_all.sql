@@ -19,9 +19,9 @@ WITH step AS MATERIALIZED (
     WHERE (SELECT set_config('lock_timeout', $6, true)) <> ''
     ORDER BY id COLLATE "C"
     ON CONFLICT (id) DO UPDATE
-    SET (fingerprint, state, payload, lease_ends, expires) =
-        (excluded.fingerprint, 'done', excluded.payload, excluded.lease_ends, excluded.expires)
-    WHERE old.format = 1 AND old.state = 'pending' AND old.owner = excluded.owner
+    SET (format, fingerprint, state, payload, lease_ends, expires) =
+        (1, excluded.fingerprint, 'done', excluded.payload, excluded.lease_ends, excluded.expires)
+    WHERE old.format <= 2 AND old.state = 'pending' AND old.owner = excluded.owner
     RETURNING id, owner
 )
 SELECT (id, asker) IN (SELECT id, owner FROM written) AS written, NULL::smallint AS format

@@ -3,7 +3,7 @@
 SELECT id, format, owner, fingerprint, state, payload,
     date_part('epoch', statement_timestamp() - lease_ends) AS age
 FROM staunch_idempotency
-WHERE state = 'pending' AND format = 1 AND id >= $1 AND id < $1 || chr(127) AND id > $2
+WHERE state = 'pending' AND format <= 2 AND id >= $1 AND id < $1 || chr(127) AND id > $2
     AND lease_ends <= statement_timestamp() AND expires > statement_timestamp()
 ORDER BY id
 LIMIT $3

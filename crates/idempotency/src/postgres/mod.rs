@@ -1,5 +1,6 @@
 //! The store on Postgres.
 
+mod held;
 mod shared;
 mod step;
 mod transaction;
@@ -12,6 +13,7 @@ use staunch_core::Deadline;
 use staunch_store::postgres::{Joined, Schema, Table};
 use staunch_store::{background::Daemon, sqlstate::has_code};
 
+use self::held::HeldRows;
 use self::shared::Batchers;
 use self::step::{Session, TRIES, record};
 use crate::store::{
@@ -22,8 +24,10 @@ pub use transaction::{InTransaction, TransactionClaim};
 const PURGE_EVERY: Duration = Duration::from_secs(60);
 /// Few enough rows that one purge holds its locks for milliseconds.
 const PURGE_BATCH: u32 = 5000;
-/// How long a claim holds a pooled connection while someone's open transaction has its row.
-const LOCK_TIMEOUT: &str = "20ms";
+/// How long a step holds a pooled connection while someone's transaction has its row: at first, and
+/// then each time that it has its turn among the steps for such rows.
+const FIRST_LOCK_TIMEOUT: &str = "2ms";
+const LATER_LOCK_TIMEOUT: &str = "20ms";
 const SERIALIZATION_FAILURE: &str = "40001";
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 const SCHEMA: Schema = Schema {
@@ -41,6 +45,7 @@ const SCHEMA: Schema = Schema {
 pub struct PostgresStore {
     table: Table,
     batchers: Arc<Batchers>,
+    held: Arc<HeldRows>,
     purger: Arc<Daemon>,
 }
 
@@ -57,8 +62,8 @@ impl PostgresStore {
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> Result<Self, StoreError> {
         let table = Table::open(pool, &SCHEMA).await?;
-        let store =
-            Self { batchers: Arc::new(Batchers::new(&table)), purger: Arc::default(), table };
+        let batchers = Arc::new(Batchers::new(&table));
+        let store = Self { table, batchers, held: Arc::default(), purger: Arc::default() };
         store.keep_purging();
         Ok(store)
     }
@@ -73,35 +78,83 @@ impl PostgresStore {
     }
 
     async fn apply_alone(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
+        if !self.held.contains(id)
+            && let Some(reply) = self.send(id, step, FIRST_LOCK_TIMEOUT).await?
+        {
+            return Ok(reply);
+        }
+        self.held.insert(id);
+        loop {
+            let mut unsent = Unsent::of(step);
+            let turn = tokio::select! {
+                biased;
+                turn = self.held.turn() => Some(turn),
+                () = patience(step) => None,
+            };
+            unsent.stop_waiting();
+            let Some(_turn) = turn else { break };
+            if let Some(reply) = self.send(id, step, LATER_LOCK_TIMEOUT).await? {
+                self.held.remove(id);
+                return Ok(reply);
+            } else if let Action::Claim { .. } = step.action {
+                break;
+            }
+        }
+        // The row cannot be read until its transaction commits, but someone is at work.
+        let (owner, fingerprint, state) = (Token([0; 16]), step.fingerprint, State::Running);
+        Ok(Reply::Refused(Some(Record { owner, fingerprint, state, detail: Default::default() })))
+    }
+
+    /// Gives `None` if a transaction held the row for `lock_timeout`.
+    async fn send(
+        &self,
+        id: &RecordId,
+        step: &Step,
+        lock_timeout: &str,
+    ) -> Result<Option<Reply>, StoreError> {
+        let mut unsent = Unsent::of(step);
         let mut connection = tokio::select! {
             biased;
             connection = self.table.connection() => connection?,
             () = patience(step) => return Err(StoreError::not_sent(sqlx::Error::PoolTimedOut)),
         };
-        let lock_timeout = matches!(step.action, Action::Claim { .. }).then_some(LOCK_TIMEOUT);
+        unsent.stop_waiting();
         let mut tries = 1..TRIES;
         loop {
             let mut session = Session(&mut connection, self.table.statements());
-            let error = match session.apply(id, step, lock_timeout).await {
-                Ok(reply) => return Ok(reply),
+            let error = match session.apply(id, step, Some(lock_timeout)).await {
+                Ok(reply) => return Ok(Some(reply)),
                 Err(error) => connection.failed(error),
             };
             let is = |code| error.downcast_ref().is_some_and(|error| has_code(error, code));
-            // The row cannot be read until its transaction commits, but someone is at work.
-            if lock_timeout.is_some() && is(LOCK_NOT_AVAILABLE) {
-                self.batchers.note_held(id);
-                let (owner, fingerprint) = (Token([0; 16]), step.fingerprint);
-                return Ok(Reply::Refused(Some(Record {
-                    owner,
-                    fingerprint,
-                    state: State::Running,
-                })));
+            if is(LOCK_NOT_AVAILABLE) {
+                return Ok(None);
             }
             // A lost race, where the default isolation is stricter than READ COMMITTED.
             if !is(SERIALIZATION_FAILURE) || tries.next().is_none() {
                 return Err(error);
             }
         }
+    }
+}
+
+/// Held while a step waits to be sent. If a claim is dropped then, its owner owes no release.
+#[derive(Debug)]
+struct Unsent(Option<Token>);
+
+impl Unsent {
+    fn of(step: &Step) -> Self {
+        Self(matches!(step.action, Action::Claim { .. }).then_some(step.owner))
+    }
+
+    fn stop_waiting(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(Token::note_withdrawn);
     }
 }
 
@@ -145,8 +198,9 @@ impl Store for PostgresStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
         self.keep_purging();
         let alone = || Box::pin(self.apply_alone(id, step));
-        let Some(batcher) = self.batchers.for_step(id, step) else { return alone().await };
-        match batcher.join(|| (id.clone(), step.clone()), patience(step)).await? {
+        let batcher = self.batchers.for_step(step).filter(|_| !self.held.contains(id));
+        let Some(batcher) = batcher else { return alone().await };
+        match batcher.join(|| (id.clone(), step.clone(), Unsent::of(step)), patience(step)).await? {
             Joined::First(turn) => turn.during(alone()).await,
             Joined::Answered(row) if let Some(reply) = shared::reply(&row, step)? => Ok(reply),
             Joined::Answered(_) | Joined::Refused => alone().await,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use sqlx::{PgConnection, Row, postgres::PgRow};
 use staunch_store::postgres::{Query, Statements};
 
@@ -12,23 +13,27 @@ use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, StoreE
 /// settles it.
 pub(super) const TRIES: usize = 16;
 
+/// A release that finds no record leaves a row that has already expired. That stops a claim which
+/// the server began earlier and has yet to finish. The purge spares it for this long.
+const RELEASED_FOR: Duration = Duration::from_secs(15 * 60);
+
 pub(super) fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
     match row.try_get::<Option<i16>, _>("format")? {
         None => return Ok(None),
-        Some(1) => {}
+        Some(1 | 2) => {}
         Some(_) => return Err(StoreError::Unreadable),
     }
+    let payload = Bytes::from(row.try_get::<Vec<u8>, _>("payload")?);
     let state = match row.try_get("state")? {
         "pending" => Duration::try_from_secs_f64(row.try_get("age")?)
             .map_or(State::Running, |age| State::InDoubt { age }),
-        "done" => State::Done(Payload::Value(row.try_get::<Vec<u8>, _>("payload")?.into())),
-        "unstorable" => State::Done(Payload::Unstorable(
-            String::from_utf8_lossy(row.try_get("payload")?).into(),
-        )),
+        "done" => State::Done(Payload::Value(payload.clone())),
+        "unstorable" => State::Done(Payload::Unstorable(String::from_utf8_lossy(&payload).into())),
         _ => return Err(StoreError::Unreadable),
     };
     let fingerprint = Fingerprint::from_digest(row.try_get("fingerprint")?);
-    Ok(Some(Record { owner: Token(row.try_get("owner")?), fingerprint, state }))
+    let detail = if let State::Done(_) = state { Bytes::new() } else { payload };
+    Ok(Some(Record { owner: Token(row.try_get("owner")?), fingerprint, state, detail }))
 }
 
 /// A connection of the store's or of the user's, and how to send statements on it.
@@ -44,47 +49,48 @@ impl Session<'_> {
         Ok(Reply::Refused(row.as_ref().map_or(Ok(None), record)?))
     }
 
-    /// With no `lock_timeout`, a claim waits for a held row as long as the session allows.
+    /// With no `lock_timeout`, a step waits for a held row as long as the session allows.
     pub(super) async fn apply(
         &mut self,
         id: &RecordId,
         step: &Step,
         lock_timeout: Option<&str>,
     ) -> Result<Reply, StoreError> {
-        let pending = ("pending", &[][..]);
+        let pending = ("pending", step.new_detail());
         let ((state, payload), lease, if_absent, replaces) = match &step.action {
             Action::Read => return self.read(id).await,
-            Action::Release => {
-                let release =
-                    sqlx::query(include_str!("release.sql")).bind(id.as_str()).bind(step.owner.0);
-                return match self.first_row(release).await? {
-                    None => self.read(id).await,
-                    Some(_) => Ok(Reply::Applied),
-                };
-            }
+            Action::Release => (("released", &[][..]), RELEASED_FOR, true, None),
             Action::Claim { lease } => (pending, *lease, true, None),
             Action::Renew { lease } => (pending, *lease, false, None),
             Action::TakeOver { from, settled, lease } => {
                 (pending, *lease, false, Some((from, settled)))
             }
+            Action::Reopen { .. } => (pending, Duration::ZERO, false, None),
             Action::Complete(payload) => {
                 let state =
                     if matches!(payload, Payload::Value(_)) { "done" } else { "unstorable" };
                 ((state, payload.as_bytes()), Duration::ZERO, true, None)
             }
         };
-        let write = |sql: &'static str| {
-            let query = sqlx::query(sql).bind(id.as_str()).bind(step.owner.0);
-            let query = query.bind(step.fingerprint.digest()).bind(state).bind(payload);
-            query.bind(lease.as_secs_f64()).bind(step.window.as_secs_f64())
+        let is_release = matches!(step.action, Action::Release);
+        let window = if is_release { -lease.as_secs_f64() } else { step.window.as_secs_f64() };
+        let of_owner = |sql: &'static str| sqlx::query(sql).bind(id.as_str()).bind(step.owner.0);
+        let write = |sql| {
+            let query = of_owner(sql).bind(step.fingerprint.digest()).bind(state).bind(payload);
+            query.bind(lease.as_secs_f64()).bind(window)
         };
+        let reopens = if let Action::Reopen { from } = step.action { Some(from.0) } else { None };
         let mut expects_record = !matches!(step.action, Action::Claim { .. });
         for _ in 0..TRIES {
             if expects_record {
-                let update = write(include_str!("update.sql"))
-                    .bind(replaces.map(|(from, _)| from.0))
-                    .bind(replaces.map(|(_, settled)| settled.as_secs_f64()));
-                if self.first_row(update).await?.is_some() {
+                let update = match is_release {
+                    true => of_owner(include_str!("release.sql")),
+                    false => write(include_str!("update.sql"))
+                        .bind(replaces.map(|(from, _)| from.0))
+                        .bind(replaces.map(|(_, settled)| settled.as_secs_f64()))
+                        .bind(reopens),
+                };
+                if self.first_row(update.bind(lock_timeout)).await?.is_some() {
                     return Ok(Reply::Applied);
                 } else if !if_absent {
                     return self.read(id).await;
@@ -93,11 +99,11 @@ impl Session<'_> {
             let create = write(include_str!("create.sql")).bind(lock_timeout);
             let row = self.first_row(create).await?.ok_or(StoreError::Unreadable)?;
             if row.try_get("created")? {
-                return Ok(Reply::Applied);
+                return Ok(if is_release { Reply::Refused(None) } else { Reply::Applied });
             }
             let Some(record) = record(&row)? else { continue };
             match (record.owner == step.owner, &record.state, &step.action) {
-                (false, ..) | (_, State::Done(_), Action::Claim { .. }) => {
+                (false, ..) | (_, State::Done(_), Action::Claim { .. } | Action::Release) => {
                     return Ok(Reply::Refused(Some(record)));
                 }
                 // This token made the record, so the step is a repeat.

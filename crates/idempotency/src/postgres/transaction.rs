@@ -71,12 +71,8 @@ impl Idempotency {
         };
         let statements = store.table.statements();
         let (id, settings) = (self.record_id(key)?, &self.0.settings);
-        let claim = Step {
-            owner: Token::random(),
-            fingerprint: key.fingerprint(),
-            window: settings.window,
-            action: Action::Claim { lease: settings.lease },
-        };
+        let claim = Action::Claim { lease: settings.lease };
+        let claim = Step::new(Token::random(), key.fingerprint(), settings.doubt_window(), claim);
         let limit = settings.max_wait.max(settings.store_timeout);
         let mut session = Session(transaction, statements);
         let reply = tokio::time::timeout(limit, session.apply(&id, &claim, None));
@@ -107,7 +103,7 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// Writes the result in the transaction that made the claim, and hands it back.
     pub async fn complete(self, transaction: &mut PgConnection, value: T) -> Result<T, Error> {
         let action = Action::Complete(self.idempotency.encode(&Serde, &value));
-        let complete = Step { action, ..self.claim };
+        let complete = Step { action, window: self.idempotency.0.settings.window, ..self.claim };
         match Session(transaction, self.statements).apply(&self.id, &complete, None).await? {
             Reply::Applied => Ok(value),
             // The claim was rolled back or never in a transaction, and someone else has the key.

@@ -10,6 +10,8 @@ use crate::Fingerprint;
 use crate::store::{Action, Payload, Record, Reply, State, Step, Token};
 
 pub(super) const FORMAT: u8 = 1;
+/// The format of a pending record that has a detail.
+const WITH_DETAIL: u8 = 2;
 pub(super) const PENDING: u8 = b'p';
 const VALUE: u8 = b'v';
 const UNSTORABLE: u8 = b'u';
@@ -35,22 +37,34 @@ pub(super) struct Encoded<'a>(pub &'a Step);
 
 impl ToRedisArgs for Encoded<'_> {
     fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
-        let (Self(step), mut window) = (self, itoa::Buffer::new());
-        let (state, tail) = match &step.action {
-            Action::Complete(Payload::Value(bytes)) => (VALUE, &bytes[..]),
-            Action::Complete(Payload::Unstorable(reason)) => (UNSTORABLE, reason.as_bytes()),
-            _ => (PENDING, window.format(millis(step.window)).as_bytes()),
+        let (Self(step), mut digits) = (self, itoa::Buffer::new());
+        let window = digits.format(millis(step.window)).as_bytes();
+        let (head, tail): (_, [&[u8]; 3]) = match (&step.action, step.new_detail()) {
+            (Action::Complete(Payload::Value(bytes)), _) => ([FORMAT, VALUE], [bytes, b"", b""]),
+            (Action::Complete(Payload::Unstorable(why)), _) => {
+                ([FORMAT, UNSTORABLE], [why.as_bytes(), b"", b""])
+            }
+            (_, []) => ([FORMAT, PENDING], [window, b"", b""]),
+            (_, detail) => ([WITH_DETAIL, PENDING], [window, b" ", detail]),
         };
-        Joined([&[FORMAT, state], &step.owner.0, step.fingerprint.digest(), tail])
+        Joined([&head, &step.owner.0, step.fingerprint.digest(), tail[0], tail[1], tail[2]])
             .write_redis_args(out);
     }
 }
 
 fn decode(stored: Vec<u8>, ttl: Option<i64>) -> Option<Record> {
     let stored = Bytes::from(stored);
-    let (&[FORMAT, state], rest) = stored.split_first_chunk()? else { return None };
+    let (&[format, state], rest) = stored.split_first_chunk()?;
     let (owner, rest) = rest.split_first_chunk()?;
     let (fingerprint, tail) = rest.split_first_chunk()?;
+    let (tail, detail) = match (format, state) {
+        (FORMAT, _) => (tail, Bytes::new()),
+        (WITH_DETAIL, PENDING) => {
+            let space = memchr::memchr(b' ', tail)?;
+            (&tail[..space], stored.slice_ref(&tail[space + 1..]))
+        }
+        _ => return None,
+    };
     let state = match state {
         VALUE => State::Done(Payload::Value(stored.slice_ref(tail))),
         UNSTORABLE => State::Done(Payload::Unstorable(String::from_utf8_lossy(tail).into())),
@@ -65,6 +79,7 @@ fn decode(stored: Vec<u8>, ttl: Option<i64>) -> Option<Record> {
         owner: Token(*owner),
         fingerprint: Fingerprint::from_digest(*fingerprint),
         state,
+        detail,
     })
 }
 

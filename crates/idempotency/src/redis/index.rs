@@ -2,21 +2,24 @@
 //!
 //! On one server, the script that writes a record keeps the index too. Where keys are sharded it
 //! cannot, and the index gets a step of its own. That step may fail, and the first release kept no
-//! index at all, so once an hour a listing scans the records and adds what the index lacks.
+//! index at all. So once an hour, and after such a failure, a listing scans the records and adds what
+//! the index lacks.
 
-use std::{future::pending, pin::pin, time::Duration};
+use std::{collections::HashSet, future::pending, sync::Arc, time::Duration};
 
 use futures_util::future::{FutureExt, maybe_done, try_join_all};
+use parking_lot::Mutex;
 use staunch_redis::driver::{Cmd, Value, cmd};
 use staunch_redis::{Redis, Script, starts_with};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::encoding::{Joined, reply};
 use super::{RECORDS, ttl_after};
 use crate::store::{Action, Page, Record, RecordId, Reply, State, Step, StoreError, Token};
 
 pub(super) const INDEX: &str = "staunch:pending";
-/// With a prefix of IDs added, this key exists while the last scan of that prefix is recent.
+/// With a prefix of IDs added, this key is empty while the last scan of that prefix is recent.
+/// During a scan it is not empty, so that the scan can tell if it is deleted meanwhile.
 const SCANNED: &str = "staunch:pending:scanned:";
 const SCAN_EVERY: Duration = Duration::from_secs(3600);
 /// How much longer than for its record a step waits for its entry. The index's node may be down while the record's is up.
@@ -39,10 +42,36 @@ fn note<'a>(
     redis.step(&NOTE).arg(INDEX).arg(member).arg(ttl.map(|it| it.to_string()).unwrap_or_default())
 }
 
+/// The prefixes of IDs whose entries may be missing, until a scan has been asked for.
+#[derive(Debug, Default)]
+pub(super) struct Gaps(Mutex<HashSet<String>>);
+
+impl Gaps {
+    fn report(self: &Arc<Self>, redis: &Redis, id: &RecordId) {
+        let prefix = id.as_str().split_inclusive(':').next().unwrap_or_default().to_owned();
+        if !self.0.lock().insert(prefix.clone()) {
+            return;
+        }
+        let (gaps, redis) = (Arc::downgrade(self), redis.clone());
+        tokio::spawn(async move {
+            loop {
+                sleep(Duration::from_secs(1)).await;
+                let Some(gaps) = gaps.upgrade() else { return };
+                gaps.0.lock().remove(&prefix);
+                let asked = redis.command::<()>(&Cmd::del([SCANNED, &prefix].concat())).await;
+                // If it is there again, a later report has started another task.
+                if asked.is_ok() || !gaps.0.lock().insert(prefix.clone()) {
+                    return;
+                }
+            }
+        });
+    }
+}
+
 /// Keeps the index beside `apply`, which does `step` on a sharded deployment. An entry is added at
 /// the same time as its record is written, and removed only afterwards.
 pub(super) async fn keep_beside(
-    redis: &Redis,
+    (redis, gaps): (&Redis, &Arc<Gaps>),
     (id, step): (&RecordId, &Step),
     apply: impl Future<Output = Result<Reply, StoreError>>,
 ) -> Result<Reply, StoreError> {
@@ -52,18 +81,26 @@ pub(super) async fn keep_beside(
         Action::Complete(_) | Action::Release => {
             return apply.await.inspect(|_| remove(step.owner).send_and_forget());
         }
+        Action::Reopen { .. } => Duration::ZERO,
         Action::Claim { lease } | Action::Renew { lease } | Action::TakeOver { lease, .. } => lease,
     };
-    let mut add =
-        pin!(maybe_done(note(redis, id, step.owner, Some(ttl_after(lease, step))).run::<()>()));
+    let (owner, ttl) = (step.owner, Some(ttl_after(lease, step)));
+    let (own_redis, gaps, own_id) = (redis.clone(), gaps.clone(), id.clone());
+    let mut add = Box::pin(maybe_done(async move {
+        let added = note(&own_redis, &own_id, owner, ttl).run::<()>().await;
+        added.inspect_err(|_| gaps.report(&own_redis, &own_id))
+    }));
     let reply = tokio::select! {
         biased;
         never = add.as_mut().then(|()| pending()) => never,
         reply = apply => reply,
     };
     let _ = timeout(PATIENCE, add.as_mut()).await;
-    let was_refused =
-        add.take_output().is_some_and(|it| it.is_err_and(|error| !error.may_have_applied()));
+    let added = add.as_mut().take_output();
+    if added.is_none() {
+        tokio::spawn(add);
+    }
+    let was_refused = added.is_some_and(|it| it.is_err_and(|error| !error.may_have_applied()));
     match (&reply, &step.action) {
         (Ok(Reply::Applied), Action::TakeOver { from, .. }) => remove(*from).send_and_forget(),
         (Ok(Reply::Applied), _) => {}
@@ -90,7 +127,7 @@ pub(super) async fn in_doubt(
 ) -> Result<Page<(RecordId, Record)>, StoreError> {
     let (scanned, keys) = ([SCANNED, prefix].concat(), [RECORDS, prefix].concat());
     let (is_scan, mut place) = match cursor.map(|it| (it.strip_prefix('s'), it.strip_prefix('i'))) {
-        None => (!redis.command::<bool>(&Cmd::exists(&scanned)).await?, None),
+        None => (begin_scan_if_due(redis, &scanned).await?, None),
         Some((None, None)) => {
             return Err(StoreError::not_sent("this cursor is not from this listing"));
         }
@@ -113,10 +150,20 @@ pub(super) async fn in_doubt(
     }
     if is_scan && place.is_none() {
         // If this is refused, the next listing scans again.
-        let _ = redis.command::<()>(&Cmd::set_ex(scanned, "", SCAN_EVERY.as_secs())).await;
+        let mut done = cmd("SET");
+        done.arg(scanned).arg("").arg("XX").arg("EX").arg(SCAN_EVERY.as_secs());
+        let _ = redis.command::<()>(&done).await;
     }
     let kind = if is_scan { 's' } else { 'i' };
     Ok(Page { items, next: place.map(|place| format!("{kind}{place}")) })
+}
+
+async fn begin_scan_if_due(redis: &Redis, scanned: &str) -> Result<bool, StoreError> {
+    let is_due = redis.command::<Option<String>>(&Cmd::get(scanned)).await?.as_deref() != Some("");
+    if is_due {
+        let _ = redis.command::<()>(&Cmd::set_ex(scanned, "scanning", SCAN_EVERY.as_secs())).await;
+    }
+    Ok(is_due)
 }
 
 /// The keys of about `count` entries, and the place to go on from.

@@ -5,7 +5,7 @@ mod eviction;
 mod index;
 mod machine;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use staunch_redis::driver::{Cmd, Value};
 use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
@@ -28,6 +28,7 @@ pub struct RedisStore {
     replicas: usize,
     /// `None` if the user accepts a server that forgets.
     eviction: Option<EvictionWatch>,
+    gaps: Arc<index::Gaps>,
 }
 
 /// Why a [`RedisStore`] cannot be made.
@@ -81,13 +82,16 @@ impl RedisStore {
         };
         match reason.filter(|why| !accepts(why)) {
             Some(reason) => Err(RedisConnectError::Forgetful(reason)),
-            None => Ok(Self { eviction: Some(EvictionWatch::new(&redis)), redis, replicas: 0 }),
+            None => Ok(Self {
+                eviction: Some(EvictionWatch::new(&redis)),
+                ..Self::allow_forgetful(redis)
+            }),
         }
     }
 
     /// Takes any server. Work runs again if the server loses its record.
     pub fn allow_forgetful(redis: Redis) -> Self {
-        Self { redis, replicas: 0, eviction: None }
+        Self { redis, replicas: 0, eviction: None, gaps: Arc::default() }
     }
 
     /// Counts a claim, a result or a move as written only once this many replicas have it, so
@@ -104,13 +108,17 @@ impl RedisStore {
         step: &Step,
         index: Option<&str>,
     ) -> Result<Reply, StoreError> {
-        let take_over;
+        let with_owner;
         let (script, action, lease, replicas): (_, &[u8], _, _) = match step.action {
             Action::Claim { lease } => (&CLAIM, b"c", lease, self.replicas),
             Action::Complete(_) => (&FINISH, b"d", Duration::ZERO, self.replicas),
             Action::TakeOver { from, settled, lease } => {
-                take_over = [b"t", &from.0[..], millis(settled).to_string().as_bytes()].concat();
-                (&FINISH, &take_over, lease, self.replicas)
+                with_owner = [b"t", &from.0[..], millis(settled).to_string().as_bytes()].concat();
+                (&FINISH, &with_owner, lease, self.replicas)
+            }
+            Action::Reopen { from } => {
+                with_owner = [b"o", &from.0[..]].concat();
+                (&FINISH, &with_owner, Duration::ZERO, self.replicas)
             }
             // A lost renewal would let the new primary hand live work to someone else.
             Action::Renew { lease } => (&FINISH, b"r", lease, self.replicas),
@@ -164,8 +172,12 @@ impl Store for RedisStore {
         self.redis.ready().await?;
         match self.redis.is_sharded() {
             true => {
-                Box::pin(index::keep_beside(&self.redis, (id, step), self.write(id, step, None)))
-                    .await
+                Box::pin(index::keep_beside(
+                    (&self.redis, &self.gaps),
+                    (id, step),
+                    self.write(id, step, None),
+                ))
+                .await
             }
             false => self.write(id, step, Some(index::INDEX)).await,
         }

@@ -3,5 +3,5 @@
 -- key    the record's key
 -- Reply  nil, or {the record, the ms until it expires}.
 return function(key)
-  return redis.call('GETRANGE', key, 0, 1) == '\1p' and { redis.call('GET', key), redis.call('PTTL', key) }
+  return redis.call('GETRANGE', key, 1, 1) == 'p' and { redis.call('GET', key), redis.call('PTTL', key) }
 end

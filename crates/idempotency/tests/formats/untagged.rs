@@ -22,6 +22,11 @@ types! {
     enum Colour { Red }
     enum Size { Small }
     #[serde(untagged)] enum Either<A, B> { First(A), Second(B) }
+    #[serde(untagged)] enum Contact { Email(String), Phone(String) }
+    #[serde(untagged)] enum Reply { Contact(Contact), Code(u8) }
+    #[serde(untagged)] enum Source { Card { id: u8 }, Bank { id: u8 } }
+    #[serde(tag = "type")] enum Behind<T> { Paid(T) }
+    #[serde(untagged)] enum Optional { Cents(Option<u8>), Text(Option<String>) }
     #[serde(untagged)] enum Units { Pending, Failed }
     #[serde(untagged)] enum Pairs { From(u8, u8), To(u8, u8) }
     #[serde(untagged)] enum Lengths { Three(u8, u8, u8), Two(u8, u8) }
@@ -93,6 +98,12 @@ fn a_variant_that_would_replay_as_another_is_not_stored() {
     check(second(IpAddr::from([1, 2, 3, 4])), false);
     check(Either::<Vec<String>, Vec<u8>>::Second(vec![]), false);
     check(Units::Failed, false);
+    check(Reply::Contact(Contact::Phone("555".into())), false);
+    check(Behind::Paid(Source::Bank { id: 1 }), false);
+    check(Behind::Paid(second(Receipt { id: 1 })), false);
+    check(Optional::Text(None), false);
+    check(Either::<Either<u8, String>, String>::Second("555".into()), false);
+    assert!(Serde.encode(&Reply::Contact(Contact::Phone("555".into()))).is_err());
     check(Pairs::To(1, 2), false);
     check(SameFields::Refunded { note: "x".into(), id: 1 }, false);
     check(SameFields::Failed { id: 1, code: None }, false);
@@ -115,6 +126,11 @@ fn variants_that_can_be_told_apart_are_stored() {
     both(Colour::Red, Size::Small);
     check(Lengths::Three(1, 2, 3), true);
     check(Lengths::Two(1, 2), true);
+    check(Optional::Text(Some(text())), true);
+    check(None::<Either<u8, String>>, true);
+    check(Behind::Paid(Fields::Bare { id: 1 }), true);
+    check(Behind::Paid(Receipt { id: 1 }), true);
+    assert!(Serde.encode(&Contact::Email(text())).is_ok());
     check(Strict::Bare { id: 1 }, true);
     check(Strict::Full { id: 1, cents: 2 }, true);
     check(SameFields::Declined { why: text() }, true);

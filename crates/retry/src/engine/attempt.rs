@@ -9,6 +9,7 @@ use staunch_core::{
     NestedCalls, Stop,
     gate::{self, Gate, Now, Verdict},
     internal::{Alarm, with_deadline_at},
+    nested::Sign,
 };
 use tokio::time::Instant;
 
@@ -115,6 +116,9 @@ impl<F, P> RunningAttempt<F, P> {
                 this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx))
             })
         });
+        if let Some(detached) = this.nested.take_detached() {
+            call.settings.gates.share(this.pass, &detached);
+        }
         // The work goes first, so that a result which is ready is never thrown away.
         let result = match polled {
             Poll::Ready(result) => Ok(result),
@@ -140,7 +144,10 @@ impl<F, P> RunningAttempt<F, P> {
     pub(super) fn abandon(self: Pin<&mut Self>, gates: &impl Gate<Pass = P>) {
         match self.stage {
             Stage::Idle => {}
-            Stage::Running => self.finish(gates, Verdict::Abandoned),
+            Stage::Running => {
+                Sign::Acted.report();
+                self.finish(gates, Verdict::Abandoned);
+            }
             _ => self.finish(gates, Verdict::Unsent),
         }
     }

@@ -7,6 +7,7 @@ use staunch_core::{
     Class, Classifier, Classify, Error, Failure, NestedCalls, Stop,
     events::What,
     gate::{Gate, Verdict},
+    nested::{FailedResponse, Sign},
 };
 use tokio::time::Instant;
 
@@ -74,6 +75,8 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         other_attempt_running: bool,
     ) -> Outcome<T, E> {
         let (settings, until, mark) = (&*self.settings, attempt.until, attempt.mark);
+        Sign::Acted.report();
+        FailedResponse::clear();
         if result.as_ref().is_ok_and(|value| !classifier.reached_service(value)) {
             attempt.finish(&settings.gates, Verdict::Unsent);
         } else {
@@ -248,9 +251,15 @@ impl<G: Gate, T, E> CallState<G, T, E> {
             self.report_stop(reason, failure.may_have_taken_effect);
         }
         let gave_up = failure.given_up && reason.is_some();
-        NestedCalls { gave_up, in_doubt: failure.may_have_taken_effect }.report();
+        if gave_up && self.attempts > 0 {
+            Sign::SpentAttempts.report();
+        }
+        NestedCalls::report_failure(gave_up, failure.may_have_taken_effect);
         Err(Box::new(match (last, reason) {
-            (Some(Ok(response)), reason) if reason != Some(Stop::Cancelled) => return Ok(response),
+            (Some(Ok(response)), reason) if reason != Some(Stop::Cancelled) => {
+                FailedResponse::report(reason.unwrap_or(Stop::AttemptsExhausted), failure);
+                return Ok(response);
+            }
             (Some(Err(error)), None) => Error::failed(error, failure),
             (last, reason) => {
                 let reason = reason.unwrap_or(Stop::AttemptsExhausted);

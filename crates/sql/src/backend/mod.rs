@@ -42,6 +42,8 @@ pub trait Dialect: sqlx::Database {
     /// Undoes what a read-only BEGIN leaves on the connection.
     const AFTER_READ_ONLY: Option<&str> = None;
 
+    fn connections(pool: sqlx::Pool<Self>) -> Connections<Self>;
+
     /// Spares every generic function a `for<'c> &'c mut Connection: Executor<'c>` bound.
     fn executor(connection: &mut Self::Connection) -> impl Executor<'_, Database = Self>;
 

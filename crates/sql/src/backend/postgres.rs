@@ -11,6 +11,10 @@ use crate::{Fault, Isolation};
 impl Dialect for Postgres {
     const LIMITS_STATEMENTS: bool = true;
 
+    fn connections(pool: sqlx::PgPool) -> Connections<Self> {
+        Connections::new(pool)
+    }
+
     fn executor(connection: &mut PgConnection) -> impl Executor<'_, Database = Self> {
         connection
     }

@@ -1,11 +1,16 @@
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Executor, Sqlite, SqliteConnection, sqlite::SqliteQueryResult};
+use staunch_store::Connections;
 
 use super::{Dialect, Mode};
 
 impl Dialect for Sqlite {
     const IS_EMBEDDED: bool = true;
     const AFTER_READ_ONLY: Option<&str> = Some("PRAGMA query_only = OFF");
+
+    fn connections(pool: sqlx::SqlitePool) -> Connections<Self> {
+        Connections::embedded(pool)
+    }
 
     fn executor(connection: &mut SqliteConnection) -> impl Executor<'_, Database = Self> {
         connection

@@ -27,30 +27,43 @@ const DEEPEST: usize = 4;
 pub(super) struct Parts {
     found: Vec<Part>,
     /// Of the part that is being written.
-    fields: Vec<Field>,
+    shape: Shape,
 }
 
 struct Part {
     type_name: &'static str,
     bytes: Range<usize>,
+    shape: Shape,
+}
+
+#[derive(Default)]
+pub(super) struct Shape {
+    /// The name that it gave for itself, if it is a struct, or [`NONE`].
+    name: &'static str,
     fields: Vec<Field>,
 }
+
+pub(super) const NONE: &str = "None";
 
 /// Its name, which is empty in a tuple, and where its value lies.
 pub(super) type Field = (&'static str, Range<usize>);
 
 impl Parts {
-    /// Returns the fields of the part around this one, to be given to [`end`](Self::end).
-    pub(super) fn begin(&mut self) -> Vec<Field> {
-        std::mem::take(&mut self.fields)
+    /// Returns the shape of the part around this one, to be given to [`end`](Self::end).
+    pub(super) fn begin(&mut self) -> Shape {
+        std::mem::take(&mut self.shape)
+    }
+
+    pub(super) fn set_name(&mut self, name: &'static str) {
+        self.shape.name = name;
     }
 
     pub(super) fn add_field(&mut self, name: &'static str, bytes: Range<usize>) {
-        self.fields.push((name, bytes));
+        self.shape.fields.push((name, bytes));
     }
 
-    pub(super) fn end(&mut self, type_name: &'static str, bytes: Range<usize>, outer: Vec<Field>) {
-        let part = Part { type_name, bytes, fields: std::mem::replace(&mut self.fields, outer) };
+    pub(super) fn end(&mut self, type_name: &'static str, bytes: Range<usize>, outer: Shape) {
+        let part = Part { type_name, bytes, shape: std::mem::replace(&mut self.shape, outer) };
         let is_alike = |it: &Part| it.type_name == type_name && it.names().eq(part.names());
         if !self.found.iter().rev().any(is_alike) {
             self.found.push(part);
@@ -63,12 +76,19 @@ impl Parts {
         const MOST_VERDICTS: usize = 10_000;
         static VERDICTS: RwLock<BTreeMap<Vec<&str>, bool>> = RwLock::new(BTreeMap::new());
         self.found.iter().any(|part| {
-            let kind = [part.type_name, type_name::<T>()].into_iter().chain(part.names()).collect();
+            let place = if part.bytes.len() == stored.len() - 1 { "whole" } else { "part" };
+            let kind =
+                [part.type_name, type_name::<T>(), place].into_iter().chain(part.names()).collect();
             if let Some(verdict) = VERDICTS.read().get(&kind) {
                 return *verdict;
             }
             let read = |bytes: &[u8]| drop(read::<T>(bytes));
-            let verdict = Trials { stored, part, read }.find_twins();
+            // The variant of a bare enum can be compared, but not that of one in a `Box` or an `Arc`.
+            let is_compared = part.type_name == type_name::<T>()
+                && place == "whole"
+                && !part.type_name.ends_with('>');
+            let trials = Trials { stored, part, read, enum_names: part.type_name };
+            let verdict = trials.find_twins(is_compared) || trials.find_twins_behind_tag();
             if let Some(mut all) = Some(VERDICTS.write()).filter(|all| all.len() < MOST_VERDICTS) {
                 all.insert(kind, verdict);
             }
@@ -79,7 +99,7 @@ impl Parts {
 
 impl Part {
     fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.fields.iter().map(|(name, _)| *name)
+        [self.shape.name].into_iter().chain(self.shape.fields.iter().map(|(name, _)| *name))
     }
 }
 
@@ -138,33 +158,71 @@ struct Trials<'a> {
     stored: &'a [u8],
     part: &'a Part,
     read: fn(&[u8]),
+    /// Text whose words include the name of the enum that is looked at.
+    enum_names: &'a str,
 }
 
 impl Trials<'_> {
-    fn find_twins(&self) -> bool {
-        let Range { start, end } = self.part.bytes;
-        let (before, after) = (&self.stored[..start], &self.stored[end..]);
+    /// If the part's own variant `is_compared`, only an enum directly inside it matters.
+    fn find_twins(&self, is_compared: bool) -> bool {
+        let (before, after) = self.around();
         let refusals = self.refusals(&[before, UNREADABLE, after]);
-        refusals.iter().any(|it| self.is_end_of_variants(it))
+        let enums = refusals.iter().filter(|it| matches!(it, Refusal::NoVariant(_))).count();
+        let Shape { name, fields } = &self.part.shape;
+        self.end_of_variants(&refusals).is_some()
+            && (!is_compared || enums > 1)
             && (self.are_twins_between(before, after, DEEPEST)
-                || (!self.part.fields.is_empty() && self.have_twin_fields()))
+                || (*name == NONE && self.have_two_options())
+                || self.have_twin_fields(before.len() + 1, fields))
     }
 
-    /// Whether two variants have all of this part's fields, and need no other.
-    fn have_twin_fields(&self) -> bool {
-        let (head, rest) = self.stored.split_at(self.part.bytes.start + 1);
+    /// An internally tagged enum writes its tag among the fields of what it holds, which may be an
+    /// untagged enum. That one shows itself by its refusal when it is given only the tag.
+    fn find_twins_behind_tag(&self) -> bool {
+        let (before, after) = self.around();
+        let [(_, tag), fields @ ..] = &self.part.shape.fields[..] else { return false };
+        let outer = self.refusals(&[before, UNREADABLE, after]);
+        let refusals = self.refusals(&[&self.stored[..tag.end], &[tag::END], after]);
+        refusals.iter().filter(|it| !outer.contains(it)).any(|refusal| match refusal {
+            Refusal::NoVariant(name) => {
+                Trials { enum_names: name, ..*self }.have_twin_fields(tag.end, fields)
+            }
+            _ => false,
+        })
+    }
+
+    fn around(&self) -> (&[u8], &[u8]) {
+        (&self.stored[..self.part.bytes.start], &self.stored[self.part.bytes.end..])
+    }
+
+    /// Whether two variants hold an `Option`, so that each writes `None` alike.
+    fn have_two_options(&self) -> bool {
+        let (before, after) = self.around();
+        let refusals = self.refusals(&[before, &[tag::SOME], UNREADABLE, after]);
+        let variants = &refusals[..self.end_of_variants(&refusals).unwrap_or(0)];
+        // In `Option<Enum>` the `None` is not the enum's.
+        !self.part.type_name.contains("Option<")
+            && variants.iter().filter_map(Refusal::expectation).count() > 1
+    }
+
+    /// Whether two variants have all of `fields`, which follow `start`, and need no other.
+    fn have_twin_fields(&self, start: usize, fields: &[Field]) -> bool {
+        if fields.is_empty() {
+            return false;
+        }
+        let (head, rest) = self.stored.split_at(start);
         let mut obstacles = Vec::new();
-        if head.ends_with(&[tag::MAP]) {
+        if self.stored[self.part.bytes.start] == tag::MAP {
             let refusals = self.refusals(&[head, NONSENSE, OBSTACLE, rest]);
             // Variants that deny unknown fields have just said how many they have.
-            let only_these = Refusal::UnknownField { known: self.part.fields.len() };
+            let only_these = Refusal::UnknownField { known: fields.len() };
             if refusals.iter().filter(|it| **it == only_these).count() == 1 {
                 return false;
             }
             // Those that need more fields must fail before they reach the trial value.
             for refusal in refusals {
                 if let Refusal::Missing(name) = refusal
-                    && self.part.names().all(|own| own != name)
+                    && fields.iter().all(|(own, _)| *own != name)
                     && let Ok(length @ ..0x80) = u8::try_from(name.len())
                 {
                     obstacles.extend([&[tag::STRING, length], name.as_bytes(), OBSTACLE].concat());
@@ -174,8 +232,8 @@ impl Trials<'_> {
             // A longer tuple, which also has these fields, found too few.
             return false;
         }
-        self.part.fields.iter().all(|(_, bytes)| {
-            let before = [head, &obstacles, &self.stored[head.len()..bytes.start]].concat();
+        fields.iter().all(|(_, bytes)| {
+            let before = [head, &obstacles, &self.stored[start..bytes.start]].concat();
             self.are_twins_between(&before, &self.stored[bytes.end..], DEEPEST)
         })
     }
@@ -187,7 +245,7 @@ impl Trials<'_> {
             depth > 0 && self.are_twins_between(&before, &after, depth - 1)
         };
         let refusals = self.refusals(&[before, UNREADABLE, after]);
-        let variants = refusals.iter().position(|it| self.is_end_of_variants(it));
+        let variants = self.end_of_variants(&refusals);
         let expected: Vec<_> = refusals[..variants.unwrap_or(refusals.len())]
             .iter()
             .map(Refusal::expectation)
@@ -206,9 +264,15 @@ impl Trials<'_> {
         })
     }
 
-    fn is_end_of_variants(&self, refusal: &Refusal) -> bool {
-        let mut words = self.part.type_name.split(|it: char| !it.is_alphanumeric() && it != '_');
-        matches!(refusal, Refusal::NoVariant(name) if words.any(|word| word == name))
+    /// Where the outermost enum that is named gave up. A generic one may be named more than once.
+    fn end_of_variants(&self, refusals: &[Refusal]) -> Option<usize> {
+        let mut words: Vec<_> =
+            self.enum_names.split(|it: char| !it.is_alphanumeric() && it != '_').collect();
+        let mut is_named = |refusal: &Refusal| {
+            let Refusal::NoVariant(name) = refusal else { return false };
+            words.iter().position(|word| word == name).map(|at| words.swap_remove(at)).is_some()
+        };
+        (0..refusals.len()).filter(|at| is_named(&refusals[*at])).max()
     }
 
     fn refusals(&self, pieces: &[&[u8]]) -> Vec<Refusal> {

@@ -4,7 +4,10 @@ use std::any::type_name;
 
 use serde::ser::{self, Serialize};
 
-use super::{CodecError, tag, untagged::Parts};
+use super::{
+    CodecError, tag,
+    untagged::{NONE, Parts},
+};
 use crate::fingerprint::MAX_DEPTH;
 
 type Result<T = ()> = std::result::Result<T, CodecError>;
@@ -22,12 +25,7 @@ pub(super) fn write<T: Serialize>(value: &T, capacity: usize, with_parts: bool) 
     let (bytes, parts) = (Vec::with_capacity(capacity), with_parts.then(Parts::default));
     let mut writer = Writer { bytes, types: 0, parts, depth: 0 };
     writer.bytes.push(tag::VERSION);
-    // The variant of a bare enum can be compared, but not that of one in a `Box` or an `Arc`.
-    if type_name::<T>().ends_with('>') {
-        writer.part(value)
-    } else {
-        value.serialize(&mut writer)
-    }?;
+    writer.part(value)?;
     Ok(writer)
 }
 
@@ -36,6 +34,14 @@ impl Writer {
     fn note_type(&mut self, name: &str) {
         let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         self.types = self.types.wrapping_add(name.bytes().fold(0xcbf2_9ce4_8422_2325, fnv));
+    }
+
+    #[inline]
+    fn note_name(&mut self, name: &'static str) {
+        self.note_type(name);
+        if let Some(parts) = &mut self.parts {
+            parts.set_name(name);
+        }
     }
 
     #[inline]
@@ -184,7 +190,7 @@ impl ser::Serializer for &mut Writer {
     }
 
     fn serialize_none(self) -> Result {
-        self.note_type("None");
+        self.note_name(NONE);
         self.put(tag::NONE, &[])
     }
 
@@ -277,7 +283,7 @@ impl ser::Serializer for &mut Writer {
     }
 
     fn serialize_struct(self, name: &'static str, _: usize) -> Result<Self> {
-        self.note_type(name);
+        self.note_name(name);
         self.open(tag::MAP)
     }
 

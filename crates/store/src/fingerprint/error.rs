@@ -1,3 +1,7 @@
+//! The error of keys and fingerprints.
+
+use staunch_core::KeyRefusal;
+
 /// Why a key cannot be made or used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -35,9 +39,26 @@ pub enum KeyError {
     Serialize(String),
 }
 
-#[cfg(feature = "http")]
-impl From<KeyError> for staunch_core::problem::Problem {
-    fn from(_: KeyError) -> Self {
-        staunch_core::Stop::Idempotency(staunch_core::KeyRefusal::InvalidKey).into()
+impl KeyError {
+    /// Whose fault it is. A name or a note comes from the program, and the rest from its client.
+    pub fn refusal(&self) -> KeyRefusal {
+        match self {
+            Self::Empty { part } | Self::TooLong { part, .. }
+                if ["name", "note"].contains(part) =>
+            {
+                KeyRefusal::Misconfigured
+            }
+            _ => KeyRefusal::InvalidKey,
+        }
     }
 }
+
+#[cfg(feature = "http")]
+impl From<KeyError> for staunch_core::problem::Problem {
+    fn from(error: KeyError) -> Self {
+        staunch_core::Stop::Idempotency(error.refusal()).into()
+    }
+}
+
+#[cfg(feature = "tonic")]
+staunch_core::status_from_problem!(KeyError);

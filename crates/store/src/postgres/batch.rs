@@ -23,7 +23,7 @@ const MOST_WAITING: usize = 250_000;
 /// The queue for steps of type `S`.
 pub struct Batcher<S: Send + 'static> {
     table: Table,
-    statement: fn(&[S]) -> Query<'static>,
+    statement: fn(&mut [S]) -> Query<'static>,
     state: Mutex<State<S>>,
 }
 
@@ -36,6 +36,15 @@ struct Waiting<S: Send + 'static> {
     /// Whoever takes this first, its caller or a statement, decides whether it is sent.
     step: Arc<Mutex<Option<S>>>,
     reply: Reply<S>,
+}
+
+/// Takes a step back when it is dropped, unless a statement has it.
+struct Withdrawal<S>(Arc<Mutex<Option<S>>>);
+
+impl<S> Drop for Withdrawal<S> {
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
 }
 
 type Reply<S> = oneshot::Sender<Result<Joined<S>, StoreError>>;
@@ -58,13 +67,13 @@ pub struct Turn<S: Send + 'static>(Arc<Batcher<S>>);
 
 impl<S: Send + 'static> Batcher<S> {
     /// `statement` must give one row for each step, in order, and wait only briefly for any lock.
-    pub fn new(table: Table, statement: fn(&[S]) -> Query<'static>) -> Arc<Self> {
+    pub fn new(table: Table, statement: fn(&mut [S]) -> Query<'static>) -> Arc<Self> {
         let state = Mutex::new(State { waiting: VecDeque::new(), turns_taken: 0 });
         Arc::new(Self { table, statement, state })
     }
 
     /// Takes a turn, or else waits for a statement to carry `step`. If `patience` ends first, the
-    /// step is withdrawn.
+    /// step is withdrawn. So it is if this future is dropped first, and it is then dropped with it.
     ///
     /// # Errors
     /// [`StoreError::NotSent`] if it was withdrawn or the queue is full, or the statement's error.
@@ -89,13 +98,13 @@ impl<S: Send + 'static> Batcher<S> {
             if has_turn {
                 tokio::spawn(self.clone().send_waiting());
             }
-            (step, answer)
+            (Withdrawal(step), answer)
         };
         let answer = tokio::select! {
             biased;
             answer = &mut answer => answer,
             () = patience => {
-                if step.lock().take().is_some() {
+                if step.0.lock().take().is_some() {
                     return Err(StoreError::not_sent(sqlx::Error::PoolTimedOut));
                 }
                 answer.await
@@ -110,12 +119,13 @@ impl<S: Send + 'static> Batcher<S> {
         let Some(turn) = self.turn_for_waiting() else { return };
         // Steps are taken only once there is a connection, so that until then they can leave.
         let connection = self.table.connection().await;
-        let (steps, mut replies) = self.take_waiting();
+        let (mut steps, mut replies) = self.take_waiting();
         let rows = match connection {
             _ if steps.is_empty() => return,
             Err(error) => Err(error),
             Ok(mut connection) => {
-                let rows = self.table.statements().fetch(&mut connection, (self.statement)(&steps));
+                let rows =
+                    self.table.statements().fetch(&mut connection, (self.statement)(&mut steps));
                 let all_have_left = async {
                     for reply in &mut replies {
                         reply.closed().await;

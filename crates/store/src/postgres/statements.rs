@@ -5,6 +5,8 @@ use sqlx::{ConnectOptions, Connection, Executor, PgConnection, PgPool, Row, post
 use super::Query;
 use crate::sqlstate::has_code;
 
+/// If this client's socket fell silent, the pooler would keep a server connection for it for good.
+const BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 const DUPLICATE_STATEMENT: &str = "42P05";
 
 /// How statements are prepared.
@@ -46,7 +48,7 @@ impl Statements {
             return query.fetch_all(connection).await;
         }
         Box::pin(async {
-            let mut tx = connection.begin().await?;
+            let mut tx = connection.begin_with(BEGIN).await?;
             let rows = query.fetch_all(&mut *tx).await?;
             tx.commit().await.map(|()| rows)
         })

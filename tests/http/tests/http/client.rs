@@ -1,11 +1,6 @@
 use std::sync::{Arc, Mutex};
 
-use axum::{
-    Router,
-    extract::Path,
-    response::{AppendHeaders, Redirect},
-    routing::any,
-};
+use axum::{Router, extract::Path, response::AppendHeaders, routing::any};
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
 use http_body_util::Full;
@@ -46,7 +41,13 @@ async fn method_status_and_key_decide_what_is_sent_again_on_every_client() {
         (Method::POST, 503, vec![HINT, ("echo-x-effect", "unknown")], 1),
         (Method::POST, 500, vec![("idempotency-key", "")], 1),
         (Method::POST, 409, vec![KEY, HINT], 3),
-        (Method::POST, 409, vec![KEY], 1),
+        (Method::POST, 409, vec![KEY], 3),
+        (Method::POST, 409, vec![KEY, ("echo-stripe-should-retry", "false")], 1),
+        (Method::POST, 400, vec![KEY, ("echo-stripe-should-retry", "true")], 3),
+        (Method::POST, 410, vec![KEY], 1),
+        (Method::POST, 421, vec![], 3),
+        (Method::POST, 425, vec![], 3),
+        (Method::GET, 503, vec![("echo-x-gave-up", "true")], 1),
         (Method::POST, 409, vec![KEY, HINT, ("echo-x-effect", "in-progress")], 63),
         (Method::PUT, 409, vec![HINT], 1),
         (Method::POST, 503, vec![KEY, HINT, ("echo-idempotent-replayed", "true")], 1),
@@ -55,14 +56,14 @@ async fn method_status_and_key_decide_what_is_sent_again_on_every_client() {
         (Method::GET, 429, vec![("echo-retry-after", "-1")], 3),
         (Method::POST, 429, vec![("echo-retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")], 3),
     ];
-    for status in [408, 500, 502, 503, 504] {
+    for status in [408, 500, 502, 503, 504, 520, 524, 529] {
         table.extend([Method::GET, Method::PUT, Method::DELETE].map(|it| (it, status, vec![], 3)));
         table.extend([Method::POST, Method::PATCH].map(|it| (it, status, vec![], 1)));
         table.push((Method::POST, status, vec![KEY], 3));
     }
     table.extend([200, 400, 401, 404, 422, 501].map(|status| (Method::GET, status, vec![], 1)));
 
-    let (middleware, reqwest) = (client(layer(quick())), layer(quick()).layer(plain()));
+    let (middleware, reqwest) = (client(layer(quick())), layer(quick()).layer(reporting()));
     let hyper = layer(quick()).layer(Client::builder(TokioExecutor::new()).build_http());
     for (method, status, headers, attempts) in table {
         let request = http::Request::builder().method(&method).uri(format!("{url}/{status}"));
@@ -88,7 +89,7 @@ async fn method_status_and_key_decide_what_is_sent_again_on_every_client() {
 
 #[tokio::test]
 async fn responses_classes_calls_in_a_closure_and_keeps_the_query_out_of_events() {
-    let (hits, events, http) = (Counter::default(), Recorder::new(), plain());
+    let (hits, events, http) = (Counter::default(), Recorder::new(), reporting());
     let (policy, url) =
         (quick().listener(events.listener()).build().unwrap(), echoing(&hits).await);
     let get = || http.get(format!("{url}/503")).send();
@@ -129,20 +130,6 @@ async fn a_post_with_no_key_that_times_out_is_sent_once() {
     assert_eq!(unwrapped(&error).reason(), Some(Stop::NotIdempotent));
     hits.reaches(2).await;
     assert_eq!(hits.get(), 2);
-}
-
-#[tokio::test]
-async fn a_post_that_was_answered_with_a_redirect_is_not_sent_again() {
-    let ((dead, _socket), hits) = (refusing(), Counter::default());
-    for target in [dead, echoing(&Counter::default()).await + "/429"] {
-        let posts = hits.clone();
-        let redirect = async move || (posts.bump(), Redirect::to(&target)).1;
-        let url = serve(Router::new().route("/", any(redirect))).await;
-        if let Err(error) = client(layer(quick())).post(&url).send().await {
-            assert!(unwrapped(&error).may_have_taken_effect());
-        }
-        assert_eq!(hits.take(), 1);
-    }
 }
 
 #[tokio::test]

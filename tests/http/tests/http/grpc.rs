@@ -3,9 +3,10 @@ use std::{pin::Pin, time::Duration};
 use staunch::{
     Class, Deadline, Policy, Stop,
     http::{
-        DeadlineLayer,
-        grpc::{Statuses, send_deadline},
+        DeadlineLayer, IdempotencyKeyLayer, StoredResponse,
+        grpc::{ChannelLayer, Statuses, may_have_taken_effect, send_deadline},
     },
+    idempotency::{Idempotency, MemoryStore, Recovery},
 };
 use tonic::{
     Code, Request, Response, Status,
@@ -16,6 +17,7 @@ use tonic_health::pb::{
     health_client::HealthClient,
     health_server::{Health, HealthServer},
 };
+use tower::Layer;
 
 use crate::support::*;
 
@@ -33,6 +35,10 @@ impl Health for Obedient {
             ["remaining"] => {
                 let status = Deadline::current().remaining().unwrap().as_secs() as i32;
                 Ok(Response::new(HealthCheckResponse { status }))
+            }
+            ["slow"] => {
+                tokio::time::sleep(ms(300)).await;
+                Ok(Response::new(HealthCheckResponse { status: self.0.get() as i32 }))
             }
             ["hang"] => std::future::pending().await,
             ["limited"] => Err(Stop::rate_limited(ms(3)))?,
@@ -67,10 +73,18 @@ impl Health for Obedient {
 }
 
 fn start(longest: Duration) -> (Channel, Counter) {
+    start_with(longest, keys(Idempotency::new("test", MemoryStore::new())))
+}
+
+fn keys(records: Idempotency) -> IdempotencyKeyLayer {
+    IdempotencyKeyLayer::new(records, |_| Some("ada".into()))
+}
+
+fn start_with(longest: Duration, keys: IdempotencyKeyLayer) -> (Channel, Counter) {
     let (incoming, calls) =
         (TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap(), Counter::default());
     let url = format!("http://{}", incoming.local_addr().unwrap());
-    let server = Server::builder().layer(DeadlineLayer::new(longest));
+    let server = Server::builder().layer(DeadlineLayer::new(longest)).layer(keys);
     tokio::spawn(server.serve_with_incoming(HealthServer::new(Obedient(calls.clone())), incoming));
     (Channel::from_shared(url).unwrap().connect_lazy(), calls)
 }
@@ -91,12 +105,12 @@ async fn the_code_and_the_pushback_decide_what_is_retried() {
         (code(Code::Unavailable, "3600000"), 1, 1),
         (code(Code::ResourceExhausted, ""), 1, 3),
         (code(Code::ResourceExhausted, "2"), 3, 3),
-        (code(Code::Aborted, ""), 3, 3),
+        (code(Code::Aborted, ""), 1, 1),
         (code(Code::Internal, ""), 1, 3),
         (code(Code::InvalidArgument, ""), 1, 1),
         (code(Code::DataLoss, ""), 1, 1),
         ("limited".into(), 1, 3),
-        ("forwarded".into(), 1, 3),
+        ("forwarded".into(), 1, 1),
     ] {
         let call = policy.classify(Statuses);
         call.call(|| ask(&channel, &what)).await.unwrap_err();
@@ -134,4 +148,66 @@ async fn the_deadline_goes_out_as_grpc_timeout_and_the_server_obeys_it() {
     assert!((50..=100).contains(&left));
     assert!((500..=1000).contains(&ask(&channel, "remaining").await.unwrap()));
     assert_eq!(ask(&start(ms(50)).0, "hang").await.unwrap_err().code(), Code::DeadlineExceeded);
+}
+
+#[tokio::test]
+async fn aborted_is_retried_only_by_a_closure_that_starts_over() {
+    let ((channel, calls), policy) = (start(ms(60_000)), quick().build().unwrap());
+    policy.classify(Statuses.starts_over()).call(|| ask(&channel, "10")).await.unwrap_err();
+    assert_eq!(calls.get(), 3);
+}
+
+async fn ask_through(
+    layer: &ChannelLayer,
+    channel: &Channel,
+    what: &str,
+    key: Option<&str>,
+) -> Result<i32, Status> {
+    let mut request = Request::new(HealthCheckRequest { service: what.into() });
+    if let Some(key) = key {
+        request.metadata_mut().insert("idempotency-key", key.parse().unwrap());
+    }
+    Ok(HealthClient::new(layer.layer(channel.clone())).check(request).await?.get_ref().status)
+}
+
+#[tokio::test]
+async fn a_keyed_call_that_times_out_gets_the_first_runs_reply() {
+    let (channel, calls) = start(ms(60_000));
+    let layer = ChannelLayer::new(quick().attempt_timeout(ms(200)).build().unwrap());
+    let keyed = layer.clone().add_idempotency_keys().send_deadline();
+    assert_eq!(ask_through(&keyed, &channel, "slow", None).await.unwrap(), 1);
+
+    let unkeyed = ask_through(&layer, &channel, "slow", None).await.unwrap_err();
+    assert_eq!((may_have_taken_effect(&unkeyed), calls.get()), (true, 2));
+}
+
+#[tokio::test]
+async fn the_channel_retries_only_what_is_safe() {
+    let ((channel, calls), policy) = (start(ms(60_000)), quick().build().unwrap());
+    let layer = ChannelLayer::new(policy);
+    let idempotent = layer.clone().idempotent_if(|path| path.ends_with("/Check"));
+    for (layer, what, attempts) in [(&layer, "14", 1), (&layer, "8 2", 3), (&idempotent, "14", 3)] {
+        let status = ask_through(layer, &channel, what, None).await.unwrap_err();
+        assert_eq!((status.message(), calls.take()), ("asked for", attempts));
+    }
+    let (url, _socket) = refusing();
+    let dead = Channel::from_shared(url).unwrap().connect_lazy();
+    let status = ask_through(&layer, &dead, "", None).await.unwrap_err();
+    assert_eq!((status.code(), may_have_taken_effect(&status)), (Code::Unavailable, false));
+}
+
+#[tokio::test]
+async fn a_keyed_failure_is_in_doubt_until_the_hook_settles_it() {
+    use prost::Message;
+    let found = StoredResponse::grpc(&HealthCheckResponse { status: 7 }.encode_to_vec());
+    let records = Idempotency::new("test", MemoryStore::new()).settle_after(ms(50));
+    let hook = move |_| std::future::ready(Recovery::Found(found.clone()));
+    let (channel, calls) = start_with(ms(60_000), keys(records.clone()).recover(hook));
+    let layer = ChannelLayer::new(quick().build().unwrap());
+
+    let status = ask_through(&layer, &channel, "14", Some("k")).await.unwrap_err();
+    assert!(may_have_taken_effect(&status));
+    assert_ne!(status.code(), Code::Unavailable, "other clients would retry it");
+    let settled = || async { ask_through(&layer, &channel, "14", Some("k")).await.ok() };
+    assert_eq!((testkit::wait_for("the hook's answer", settled).await, calls.get()), (7, 1));
 }

@@ -1,18 +1,11 @@
 use std::sync::Arc;
 
-use axum::{
-    Extension, Router,
-    body::Body,
-    handler::Handler,
-    response::{AppendHeaders, IntoResponse},
-    routing::{any, post},
-};
+use axum::{Extension, Router, body::Body, response::AppendHeaders, routing::post};
 use bytes::Bytes;
 use http::StatusCode;
 use reqwest::{RequestBuilder, Response};
 use staunch::{
-    Class, Error, Stop,
-    http::{IdempotencyKeyLayer, NothingHappened, Problem, StoredResponse},
+    http::{IdempotencyKeyLayer, Problem, StoredResponse},
     idempotency::{Fingerprint, Idempotency, MemoryStore, Recovery, RedisStore},
 };
 use tokio::{
@@ -21,33 +14,6 @@ use tokio::{
 };
 
 use crate::support::*;
-
-type Runs = Extension<Counter>;
-
-/// Serves `handler` at every path behind `layer`. It is given the counter that is returned.
-async fn behind<T: 'static>(
-    layer: IdempotencyKeyLayer,
-    handler: impl Handler<T, ()>,
-) -> (String, Counter) {
-    let runs = Counter::default();
-    let app = Router::new().fallback(any(handler)).layer(layer).layer(Extension(runs.clone()));
-    (serve(app).await, runs)
-}
-
-async fn counting(runs: Runs, _: Bytes) -> String {
-    runs.bump().to_string()
-}
-
-fn pay(url: &str, key: &str) -> RequestBuilder {
-    plain().post(url).header("account", "ada").header("idempotency-key", key)
-}
-
-/// The status, whether it is a replay, and the body.
-async fn send(request: RequestBuilder) -> (u16, bool, String) {
-    let response = request.send().await.unwrap();
-    let replayed = response.headers().get("idempotent-replayed").is_some_and(|it| it == "true");
-    (response.status().as_u16(), replayed, response.text().await.unwrap())
-}
 
 /// Checks the response's form, and gives its status and the last part of its type.
 async fn problem(response: Response) -> (u16, String) {
@@ -219,45 +185,6 @@ async fn duplicates_can_wait_instead() {
 }
 
 #[tokio::test]
-async fn an_error_is_replayed_unless_it_says_that_nothing_happened() {
-    let handler = async |runs: Runs, uri: http::Uri| {
-        runs.bump();
-        let open = Stop::circuit_open(ms(1));
-        match uri.path() {
-            "/breaker" => open.into_response(),
-            "/marked" => (NothingHappened, open).into_response(),
-            "/problem" => Problem::from(open).nothing_happened().into_response(),
-            "/doubt" => Problem::from(Error::<()>::stopped(open, None, Class::Uncertain.into()))
-                .into_response(),
-            status => StatusCode::from_bytes(&status.as_bytes()[1..]).unwrap().into_response(),
-        }
-    };
-    let paths = [
-        ("/breaker", 1, 2),
-        ("/marked", 2, 2),
-        ("/problem", 2, 2),
-        ("/doubt", 1, 1),
-        ("/429", 1, 2),
-        ("/503", 1, 1),
-        ("/408", 1, 1),
-        ("/402", 1, 1),
-    ];
-    for (path, by_default, all_or_nothing) in paths {
-        for (layer, expected) in [(keyed(), by_default), (keyed().all_or_nothing(), all_or_nothing)]
-        {
-            let (url, runs) = behind(layer, handler).await;
-            let (first, again) =
-                (send(pay(&(url.clone() + path), "k")).await, send(pay(&(url + path), "k")).await);
-            assert_eq!(
-                (again.0, again.1, runs.get()),
-                (first.0, expected == 1, expected),
-                "{path}"
-            );
-        }
-    }
-}
-
-#[tokio::test]
 async fn a_panic_leaves_doubt_that_our_client_does_not_retry_and_an_operator_can_settle() {
     let records = Idempotency::new("test", MemoryStore::new());
     let handler = async |runs: Runs| assert!(runs.bump() == 0, "on purpose");
@@ -386,4 +313,91 @@ async fn a_handler_that_is_safe_to_rerun_runs_again_after_a_panic() {
         (send(pay(&url, "k")).await.1, send(pay(&url, "k")).await.1, runs.get()),
         (false, true, 2)
     );
+}
+
+#[tokio::test]
+async fn a_request_that_matched_no_route_stores_nothing() {
+    let layer = keyed();
+    let old =
+        serve(Router::new().route("/get", axum::routing::get(async || ())).layer(layer.clone()));
+    let new = Router::new().route("/{any}", post(async || StatusCode::NOT_FOUND)).layer(layer);
+    let (old, new) = (old.await, serve(new).await);
+    for (path, status) in [("/pay", 404), ("/get", 405)] {
+        assert_eq!(send(pay(&format!("{old}{path}"), path)).await.0, status);
+        // The handler's own 404 is a result.
+        let again = || send(pay(&format!("{new}{path}"), path));
+        assert_eq!((again().await.1, again().await.1), (false, true));
+    }
+}
+
+#[tokio::test]
+async fn a_small_response_of_unknown_length_is_stored() {
+    let chunks = || futures_util::stream::iter(["one", "two"].map(std::io::Result::Ok));
+    let (url, _) = behind(keyed(), async move || Body::from_stream(chunks())).await;
+    assert_eq!(send(pay(&url, "k")).await, (200, false, "onetwo".into()));
+    assert_eq!(send(pay(&url, "k")).await, (200, true, "onetwo".into()));
+}
+
+#[tokio::test]
+async fn a_form_with_a_new_boundary_is_the_same_request() {
+    let (url, runs) = behind(keyed(), counting).await;
+    let form = |boundary: &str, cents: &str| {
+        let part = format!("Content-Disposition: form-data; name=\"cents\"\r\n\r\n{cents}");
+        let body = format!("--{boundary}\r\n{part}\r\n--{boundary}--\r\n");
+        let kind = format!("multipart/form-data; boundary=\"{boundary}\"");
+        send(pay(&url, "k").header("content-type", kind).body(body))
+    };
+    form("first", "250").await;
+    assert!(form("another", "250").await.1);
+    assert_eq!((form("another", "999").await.0, runs.get()), (422, 1));
+}
+
+#[tokio::test]
+async fn a_limit_outside_the_layer_counts_a_handler_until_it_ends() {
+    let (gate, runs) = (Arc::new(Semaphore::new(0)), Counter::default());
+    let (waits_at, counted) = (gate.clone(), runs.clone());
+    let handler = async move || {
+        counted.bump();
+        drop(waits_at.acquire().await);
+    };
+    let limit = staunch::Bulkhead::new(2).queue(0).build("api").unwrap();
+    let limited = tower::ServiceBuilder::new()
+        .layer(axum::error_handling::HandleErrorLayer::new(
+            async |error: staunch::Error<std::convert::Infallible>| Problem::from(error),
+        ))
+        .layer(staunch::LimitLayer::new(limit))
+        .layer(staunch::LiftLayer::new());
+    let url = serve(Router::new().route("/", post(handler)).layer(keyed()).layer(limited)).await;
+    for key in 0..10 {
+        drop(pay(&url, &key.to_string()).timeout(ms(200)).send().await);
+    }
+    assert_eq!(runs.get(), 2);
+    gate.add_permits(1);
+    testkit::wait_until("room", || async { send(pay(&url, "last")).await.0 == 200 }).await;
+}
+
+#[tokio::test]
+async fn responses_are_stored_through_the_codec() {
+    use staunch::idempotency::codec::{Codec, CodecError, Serde};
+    struct Inverted(Counter);
+    let invert = |bytes: Bytes| bytes.iter().map(|byte| !byte).collect::<Bytes>();
+    impl Codec<StoredResponse> for Inverted {
+        fn encode(&self, response: &StoredResponse) -> Result<Bytes, CodecError> {
+            self.0.bump();
+            Ok(Serde.encode(response)?.iter().map(|byte| !byte).collect())
+        }
+
+        fn decode(&self, bytes: Bytes) -> Result<StoredResponse, CodecError> {
+            Serde.decode(bytes.iter().map(|byte| !byte).collect())
+        }
+    }
+    let (records, encoded) = (Idempotency::new("test", MemoryStore::new()), Counter::default());
+    let handler = async |status: String| (status.parse::<StatusCode>().unwrap(), "secret");
+    let (url, _) =
+        behind(keyed_by(records.clone()).codec(Inverted(encoded.clone())), handler).await;
+    for status in ["200", "200", "500", "500"] {
+        assert_eq!(send(pay(&url, status).body(status)).await.2, "secret");
+    }
+    let kept = records.in_doubt(None, 1).await.unwrap().items[0].reply().unwrap().clone();
+    assert!(encoded.get() == 2 && invert(kept).windows(6).any(|it| it == b"secret"));
 }

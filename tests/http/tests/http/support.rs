@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Extension, Router, handler::Handler, routing::any};
+use bytes::Bytes;
+use reqwest::RequestBuilder;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 use staunch::{
     Backoff, Policy, PolicyBuilder, Retry, Rule,
-    http::{ClientLayer, IdempotencyKeyLayer},
+    http::{ClientLayer, IdempotencyKeyLayer, ReportRedirects},
     idempotency::{Idempotency, MemoryStore},
 };
 use tokio::net::{TcpListener, TcpSocket};
@@ -52,8 +54,12 @@ pub fn plain() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
 }
 
+pub fn reporting() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().report_redirects().build().unwrap()
+}
+
 pub fn client(layer: ClientLayer) -> ClientWithMiddleware {
-    ClientBuilder::new(plain()).with(layer).build()
+    ClientBuilder::new(reporting()).with(layer).build()
 }
 
 pub fn unwrapped(error: &reqwest_middleware::Error) -> &staunch::Error<reqwest_middleware::Error> {
@@ -91,4 +97,31 @@ impl Counter {
     pub async fn reaches(&self, count: usize) {
         testkit::wait_until("the counter", || async { self.get() >= count }).await;
     }
+}
+
+pub type Runs = Extension<Counter>;
+
+/// Serves `handler` at every path behind `layer`. It is given the counter that is returned.
+pub async fn behind<T: 'static>(
+    layer: IdempotencyKeyLayer,
+    handler: impl Handler<T, ()>,
+) -> (String, Counter) {
+    let runs = Counter::default();
+    let app = Router::new().fallback(any(handler)).layer(layer).layer(Extension(runs.clone()));
+    (serve(app).await, runs)
+}
+
+pub async fn counting(runs: Runs, _: Bytes) -> String {
+    runs.bump().to_string()
+}
+
+pub fn pay(url: &str, key: &str) -> RequestBuilder {
+    plain().post(url).header("account", "ada").header("idempotency-key", key)
+}
+
+/// The status, whether it is a replay, and the body.
+pub async fn send(request: RequestBuilder) -> (u16, bool, String) {
+    let response = request.send().await.unwrap();
+    let replayed = response.headers().get("idempotent-replayed").is_some_and(|it| it == "true");
+    (response.status().as_u16(), replayed, response.text().await.unwrap())
 }

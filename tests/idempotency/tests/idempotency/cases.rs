@@ -141,8 +141,7 @@ async fn pause_an_owner(store: &Shared) -> (Link, Idempotency, Held) {
     let held = hold(&calls).await;
 
     let id = format!("{}::{}", calls.name(), key().id()).as_str().into();
-    let step =
-        |owner, action| Step { owner, fingerprint: key().fingerprint(), window: secs(600), action };
+    let step = |owner, action| Step::new(owner, key().fingerprint(), secs(600), action);
     let read = store.apply(&id, &step(Token::random(), Action::Read)).await;
     let Ok(Reply::Refused(Some(record))) = read else { panic!("{read:?}") };
     store.apply(&id, &step(record.owner, Action::Renew { lease: ms(0) })).await.unwrap();

@@ -14,12 +14,13 @@ use redis::AsyncTypedCommands;
 use redis::aio::MultiplexedConnection;
 use staunch_idempotency::store::{Action, Page, Record, RecordId, Reply, Step, async_trait};
 use staunch_idempotency::{
-    Claim, Error, Idempotency, Outcome, PostgresStore, Recovery, RedisStore, Store, StoreError,
+    Claim, Doubt, Error, Idempotency, Outcome, PostgresStore, Recovery, RedisStore, Status, Store,
+    StoreError,
 };
 use testkit::{
     Cluster, Postgres, Proxy, RedisConfig, RedisServer, Sentinel, Worker, wait_for, worker,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::support::{key_of, ms};
 
@@ -28,6 +29,16 @@ const CALLERS: u64 = 48;
 const REQUESTS_PER_KEY: u64 = 3;
 /// The worker's role is in the test that every run starts.
 const WORKER: &str = "chaos::no_effect_doubles_on_one_redis";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    /// Each key is asked for by several callers, again and again.
+    Duplicates,
+    /// Each key is asked for once, so only the reconcilers can settle it.
+    Reconcilers,
+    /// As `Duplicates`, on a broken store. It shows that the test can fail.
+    NoOwnerCheck,
+}
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
@@ -52,8 +63,9 @@ impl Ledger {
         eval.arg(script).arg(0).arg(args).query_async(&mut self.0.clone()).await.unwrap()
     }
 
-    async fn next_key(&self) -> u64 {
-        self.0.clone().incr("requests", 1).await.unwrap() as u64 / REQUESTS_PER_KEY
+    async fn next_key(&self, mode: Mode) -> u64 {
+        let requests = if mode == Mode::Reconcilers { REQUESTS_PER_KEY } else { 1 };
+        self.0.clone().incr("requests", requests).await.unwrap() as u64 / REQUESTS_PER_KEY
     }
 
     /// How often the key's attempts have been voided.
@@ -103,7 +115,7 @@ impl Store for NoOwnerCheck {
     }
 }
 
-async fn connect(url: &str, owner_check: bool) -> Idempotency {
+async fn connect(url: &str, mode: Mode) -> Idempotency {
     let store = wait_for("the store", || async {
         Some(if url.starts_with("postgres") {
             Arc::new(PostgresStore::connect(url).await.ok()?) as Arc<dyn Store>
@@ -114,7 +126,8 @@ async fn connect(url: &str, owner_check: bool) -> Idempotency {
             Arc::new(store.wait_for_replicas(replicas))
         })
     });
-    let store = if owner_check { store.await } else { Arc::new(NoOwnerCheck(store.await)) };
+    let store =
+        if mode == Mode::NoOwnerCheck { Arc::new(NoOwnerCheck(store.await)) } else { store.await };
     Idempotency::new("charge", store).lease(ms(300)).settle_after(ms(20))
 }
 
@@ -144,17 +157,24 @@ async fn request(
     calls.recover(hook).run_with(&key_of(key), work).await
 }
 
-async fn work_until_killed(orders: &str) {
-    let [url, ledger, seed, owner_check] = orders.split(' ').collect::<Vec<_>>()[..] else {
-        panic!()
+async fn reconcile(calls: &Idempotency, ledger: &Ledger) {
+    let hook = |doubt: Doubt| async move {
+        let (_, receipt) = ledger.void(doubt.key().id().parse().unwrap()).await;
+        receipt.map_or(Recovery::NeverHappened, Recovery::Found)
     };
-    let (calls, ledger) =
-        (&connect(url, owner_check == "true").await, &Ledger::connect(ledger).await);
+    match calls.recover(hook).reconcile().await {}
+}
+
+async fn work_until_killed(orders: &str) {
+    let [url, ledger, seed, mode] = orders.split(' ').collect::<Vec<_>>()[..] else { panic!() };
+    let mut modes = [Mode::Duplicates, Mode::Reconcilers, Mode::NoOwnerCheck].into_iter();
+    let mode = modes.find(|it| format!("{it:?}") == mode).unwrap();
+    let (calls, ledger) = (&connect(url, mode).await, &Ledger::connect(ledger).await);
     let caller = |number| async move {
         let mut rng = StdRng::seed_from_u64(seed.parse::<u64>().unwrap() ^ number);
         loop {
-            let key = ledger.next_key().await;
-            for _ in 0..5 {
+            let key = ledger.next_key(mode).await;
+            for _ in 0..if mode == Mode::Reconcilers { 1 } else { 5 } {
                 match request(calls, ledger, key, &mut rng).await {
                     Ok(outcome) => {
                         worker::say(format!("{key} {} {}", outcome.value, outcome.recorded));
@@ -167,7 +187,8 @@ async fn work_until_killed(orders: &str) {
             }
         }
     };
-    join_all((0..CALLERS).map(caller)).await;
+    let reconciler = (mode == Mode::Reconcilers).then(|| reconcile(calls, ledger));
+    tokio::join!(join_all((0..CALLERS).map(caller)), join_all(reconciler));
 }
 
 enum Deployment {
@@ -182,6 +203,12 @@ impl Deployment {
         let server = RedisConfig::new().durable().start().await;
         let proxy = Proxy::start(server.port(), setting("CHAOS_SEED", 1)).await;
         Self::Single(server, proxy)
+    }
+
+    async fn postgres() -> Self {
+        let server = Postgres::start().await;
+        let proxy = Proxy::start(server.port(), setting("CHAOS_SEED", 1)).await;
+        Self::Postgres(server, proxy)
     }
 
     fn url(&self) -> String {
@@ -255,9 +282,9 @@ impl Deployment {
 }
 
 /// Far more callers than can be served in time, who leave at any point of their calls.
-async fn overload(calls: &Idempotency, ledger: &Ledger, seed: u64) {
+async fn overload(calls: &Idempotency, ledger: &Ledger, mode: Mode, seed: u64) {
     let caller = async |number| {
-        let (mut rng, key) = (StdRng::seed_from_u64(seed ^ number), ledger.next_key().await);
+        let (mut rng, key) = (StdRng::seed_from_u64(seed ^ number), ledger.next_key(mode).await);
         let patience = ms(rng.random_range(0..500));
         let _ = tokio::time::timeout(patience, request(calls, ledger, key, &mut rng)).await;
     };
@@ -265,7 +292,7 @@ async fn overload(calls: &Idempotency, ledger: &Ledger, seed: u64) {
 }
 
 /// Returns how many keys had their effect more than once, having checked all else if none did.
-async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
+async fn run(mut deployment: Deployment, mode: Mode) -> usize {
     let (ledger_server, url) = (RedisServer::start().await, deployment.url());
     let ledger = Ledger::connect(&ledger_server.url()).await;
     let effects = || ledger_server.query::<HashMap<u64, u64>>(&["HGETALL", "effects"]);
@@ -273,9 +300,8 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
     let keys = || ledger_server.query::<u64>(&["HLEN", "effects"]);
 
     let mut rng = StdRng::seed_from_u64(setting("CHAOS_SEED", 1));
-    let spawn = |seed: u64| {
-        Worker::spawn(WORKER, format!("{url} {} {seed} {owner_check}", ledger_server.url()))
-    };
+    let spawn =
+        |seed: u64| Worker::spawn(WORKER, format!("{url} {} {seed} {mode:?}", ledger_server.url()));
     let mut workers: Vec<_> = (0..PROCESSES).map(|_| spawn(rng.random())).collect();
     let (mut faults, mut lines) = (BTreeMap::<&str, u64>::new(), Vec::new());
 
@@ -305,7 +331,7 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
                 .await;
                 "script flushes"
             }
-            6 => deployment.upheaval(ledger.next_key().await).await,
+            6 => deployment.upheaval(ledger.next_key(mode).await).await,
             7 => {
                 deployment.stall().await;
                 "stalls"
@@ -317,7 +343,7 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
                 "silences"
             }
             10 => {
-                overload(&connect(&url, owner_check).await, &ledger, rng.random()).await;
+                overload(&connect(&url, mode).await, &ledger, mode, rng.random()).await;
                 "overloads"
             }
             _ => {
@@ -328,9 +354,9 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
             }
         };
         *faults.entry(fault).or_default() += 1;
-        let enough = match owner_check {
-            true => round >= 11 && keys().await >= setting("CHAOS_OPERATIONS", 1000),
-            false => round >= 200 || doubled().await > 0,
+        let enough = match mode {
+            Mode::NoOwnerCheck => round >= 200 || doubled().await > 0,
+            _ => round >= 11 && keys().await >= setting("CHAOS_OPERATIONS", 1000),
         };
         if enough {
             break;
@@ -340,6 +366,14 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
         worker.kill();
         while let Some(line) = worker.hear().await {
             lines.push(line);
+        }
+    }
+    if mode == Mode::Reconcilers {
+        let receipts = ledger_server.query(&["HGETALL", "receipt"]);
+        let calls = connect(&url, mode).await;
+        tokio::select! {
+            () = reconcile(&calls, &ledger) => {}
+            () = all_doubt_is_settled(&calls, receipts) => {}
         }
     }
     let (keys, twice) = (keys().await, doubled().await);
@@ -352,7 +386,7 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
     if twice == 0 {
         assert!(recoveries > 0);
         check_replays(
-            &connect(&url, true).await,
+            &connect(&url, mode).await,
             &ledger,
             ledger_server.query(&["HGETALL", "receipt"]).await,
             &lines,
@@ -360,6 +394,30 @@ async fn run(mut deployment: Deployment, owner_check: bool) -> usize {
         .await;
     }
     doubled().await
+}
+
+/// Fails unless within a minute no doubt is left, and each effect's record is done.
+async fn all_doubt_is_settled(
+    calls: &Idempotency,
+    receipts: impl Future<Output = HashMap<u64, u64>>,
+) {
+    // By now the leases of the workers that were killed have ended.
+    sleep(ms(1000)).await;
+    let (began, keys) = (Instant::now(), Vec::from_iter(receipts.await.into_keys()));
+    let is_done = async |key: &u64| {
+        let found = calls.inspect(&key_of(key)).await;
+        matches!(found, Ok(Some(found)) if matches!(found.status, Status::Done { .. }))
+    };
+    let is_settled = async || {
+        let page = calls.in_doubt(None, 10_000).await;
+        let mut is_settled = page.is_ok_and(|page| page.items.is_empty() && page.next.is_none());
+        for batch in keys.chunks(100) {
+            is_settled = is_settled && !join_all(batch.iter().map(is_done)).await.contains(&false);
+        }
+        is_settled
+    };
+    testkit::wait_until("all doubt to be settled", is_settled).await;
+    println!("settled and checked {:.1?} after the last lease", began.elapsed());
 }
 
 async fn check_replays(
@@ -402,29 +460,33 @@ async fn no_effect_doubles_on_one_redis() {
     if let Some(orders) = worker::orders() {
         return work_until_killed(&orders).await;
     }
-    assert_eq!(run(Deployment::single().await, true).await, 0);
+    assert_eq!(run(Deployment::single().await, Mode::Duplicates).await, 0);
 }
 
 #[tokio::test]
 async fn no_effect_doubles_behind_sentinel() {
     let sentinel = Sentinel::start(RedisConfig::new()).await;
-    assert_eq!(run(Deployment::Sentinel(Box::new(sentinel)), true).await, 0);
+    assert_eq!(run(Deployment::Sentinel(Box::new(sentinel)), Mode::Duplicates).await, 0);
 }
 
 #[tokio::test]
 async fn no_effect_doubles_on_a_cluster() {
     let cluster = Cluster::start(RedisConfig::new().set("appendonly", "yes")).await;
-    assert_eq!(run(Deployment::Cluster(cluster), true).await, 0);
+    assert_eq!(run(Deployment::Cluster(cluster), Mode::Duplicates).await, 0);
 }
 
 #[tokio::test]
 async fn no_effect_doubles_on_postgres() {
-    let server = Postgres::start().await;
-    let proxy = Proxy::start(server.port(), setting("CHAOS_SEED", 1)).await;
-    assert_eq!(run(Deployment::Postgres(server, proxy), true).await, 0);
+    assert_eq!(run(Deployment::postgres().await, Mode::Duplicates).await, 0);
+}
+
+#[tokio::test]
+async fn reconcilers_settle_all_doubt_with_no_duplicates() {
+    assert_eq!(run(Deployment::single().await, Mode::Reconcilers).await, 0);
+    assert_eq!(run(Deployment::postgres().await, Mode::Reconcilers).await, 0);
 }
 
 #[tokio::test]
 async fn effects_double_without_the_owner_check() {
-    assert!(run(Deployment::single().await, false).await > 0);
+    assert!(run(Deployment::single().await, Mode::NoOwnerCheck).await > 0);
 }

@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep};
 use crate::support::*;
 
 #[tokio::test(start_paused = true)]
-async fn a_panic_leaves_doubt_for_one_window_and_the_error_names_the_ways_out() {
+async fn a_panic_leaves_doubt_for_thirty_days_and_the_error_names_the_ways_out() {
     let (calls, runs) = (in_memory().window(secs(60)), Runs::default());
     let call = calls.all_or_nothing();
     tokio::spawn(async { call.run(&key(), forbidden::<u32>).await }).await.unwrap_err();
-    sleep(secs(59)).await;
+    sleep(secs(30 * 86_400 - 1)).await;
     let message = replayed(&calls, &key()).await.unwrap_err().to_string();
     assert!(["recover", "resolve", "safe_to_rerun"].iter().all(|way| message.contains(way)));
     sleep(secs(1)).await;

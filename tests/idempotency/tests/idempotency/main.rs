@@ -8,5 +8,6 @@ mod machine;
 mod memory;
 mod postgres;
 mod redis;
+mod settling;
 mod support;
 mod waiting;

@@ -57,7 +57,7 @@ async fn only_expired_rows_are_purged_and_a_later_format_is_left_alone() {
     wait_until("the purge", || async { rows().await == 1 }).await;
     assert_eq!(replayed(&calls, &key()).await.unwrap(), 1);
 
-    sqlx::query("UPDATE staunch_idempotency SET format = 2").execute(&pool).await.unwrap();
+    sqlx::query("UPDATE staunch_idempotency SET format = 3").execute(&pool).await.unwrap();
     assert!(matches!(replayed(&calls, &key()).await, Err(Error::Store(StoreError::Unreadable))));
 }
 

@@ -186,12 +186,14 @@ async fn the_stored_layout_is_the_documented_one_and_a_later_one_is_left_alone()
         [&bytes[..2], &bytes[50..]].concat()
     };
     put_in_doubt(&calls, &key).await;
-    assert_eq!(stored().await, b"\x01p86400000");
+    let detail = b"\x01\x0c\t\x05cause\t\x06Failed\t\x07failure\x03\t\x04note\x03\
+                   \t\x0dsaw_no_effect\x02\t\x08in_steps\x01\t\x05reply\x03\r";
+    assert_eq!(stored().await, [b"\x02p2592000000 ", &detail[..]].concat());
     calls.safe_to_rerun().run(&key, || runs.run()).await.unwrap();
     assert_eq!(stored().await, b"\x01v\x01\x11");
-    server.execute(&["SETRANGE", name, "0", "\x02"]).await;
+    server.execute(&["SETRANGE", name, "0", "\x03"]).await;
     assert!(matches!(replayed(&calls, &key).await, Err(Error::Store(StoreError::Unreadable))));
-    assert_eq!(stored().await, b"\x02v\x01\x11");
+    assert_eq!(stored().await, b"\x03v\x01\x11");
 
     StateMachine::builder("order", "new").build(store).unwrap().start("17").await.unwrap();
     let position: Vec<u8> = server.query(&["GET", "staunch:state:order:17"]).await;

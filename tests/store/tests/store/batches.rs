@@ -31,12 +31,8 @@ async fn steps_in_company_get_the_replies_that_they_would_get_alone() {
             let owner = Token([dice.random_range(1..3); 16]);
             // With no window, a result leaves an expired row behind.
             let window = if dice.random_bool(0.3) { Duration::ZERO } else { lease };
-            let step = Step {
-                owner,
-                fingerprint: Fingerprint::of(&dice.random::<u8>()).unwrap(),
-                window,
-                action,
-            };
+            let request = Fingerprint::of(&dice.random::<u8>()).unwrap();
+            let step = Step::new(owner, request, window, action);
             let (got, wanted) = (store.apply(&id, &step).await, model.apply(&id, &step).await);
             assert_eq!(got.unwrap(), wanted.unwrap(), "seed {seed}: {step:?}");
         }
@@ -86,4 +82,31 @@ async fn rows_that_a_transaction_holds_stall_none_of_their_neighbours() {
             .iter()
             .all(|it| it.as_ref().unwrap().recorded)
     );
+}
+
+#[tokio::test]
+async fn duplicates_of_many_held_rows_leave_most_of_the_pool_to_other_keys() {
+    let server = Postgres::start().await;
+    let calls = Idempotency::new("charge", PostgresStore::connect(server.url()).await.unwrap());
+    let own = PgPool::connect(&server.url()).await.unwrap();
+    let mut tx = own.begin().await.unwrap();
+    for number in 0..300 {
+        let _claim = calls.claim_in::<u64>(&mut tx, &key(number)).await.unwrap();
+    }
+    let ask =
+        async |number| calls.call().no_wait().run(&key(number), async || Ok::<u8, ()>(1)).await;
+    assert!(
+        join_all((0..300).map(ask)).await.iter().all(|it| matches!(it, Err(Error::InProgress)))
+    );
+
+    let others = async {
+        for number in 1000..1050 {
+            charge(&calls, number).await.unwrap();
+            let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted";
+            assert!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&own).await.unwrap() <= 2);
+        }
+        tx.rollback().await.unwrap();
+    };
+    let (duplicates, ()) = tokio::join!(join_all((0..300).map(|it| charge(&calls, it))), others);
+    assert!(duplicates.iter().all(Result::is_ok));
 }

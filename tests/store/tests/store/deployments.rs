@@ -212,3 +212,11 @@ fn a_cache_hears_the_others_after_the_runtime_that_built_it_has_stopped() {
         wait_until("the message", || async { read(&old, "tea", 2).await == 2 }).await;
     });
 }
+
+#[test]
+fn a_lazy_handle_can_be_made_outside_a_runtime() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let server = runtime.block_on(logged().start());
+    let store = RedisStore::allow_forgetful(Redis::connect_lazy(server.url()).unwrap());
+    runtime.block_on(charge(&Idempotency::new("charge", store), 1)).unwrap();
+}

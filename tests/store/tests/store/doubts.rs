@@ -65,7 +65,7 @@ async fn a_doubt_that_the_first_release_left_is_listed_and_settled() {
 #[tokio::test]
 async fn the_entries_of_records_that_expired_in_doubt_go_though_nobody_lists_them() {
     let servers = [logged().start().await];
-    let calls = charges(servers[0].url()).await.window(ms(100));
+    let calls = charges(servers[0].url()).await.keep_doubt_for(ms(100));
     join_all((0..50).map(|number| fail(&calls, number))).await;
     assert!(entries(&servers).await > 0);
     wait_until("the index to empty", || async {
@@ -73,4 +73,18 @@ async fn the_entries_of_records_that_expired_in_doubt_go_though_nobody_lists_the
         entries(&servers).await == 0
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_doubt_that_the_index_refused_is_soon_listed() {
+    let cluster = Cluster::start(logged()).await;
+    let calls = charges(cluster.url()).await;
+    assert!(doubts(&calls).await.is_empty());
+    let on_any_node = async |command: &[&str]| {
+        join_all(cluster.nodes.iter().map(|node| node.try_query::<()>(command))).await
+    };
+    on_any_node(&["SET", "staunch:pending", "of the wrong type"]).await;
+    fail(&calls, 7).await;
+    on_any_node(&["DEL", "staunch:pending"]).await;
+    wait_until("the doubt", || async { doubts(&calls).await == [7] }).await;
 }

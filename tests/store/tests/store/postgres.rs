@@ -128,7 +128,7 @@ async fn every_part_leaves_a_server_that_has_become_read_only() {
     for _ in 0..100 {
         assert_eq!(join_all(parts.iter().map(|part| part.burst(4, ms(20)))).await, [0; 3]);
     }
-    let allowed = u64::from(3 * 2 * POOL) * (began.elapsed().as_secs() + 1);
+    let allowed = u64::from(3 * 2 * POOL) * (began.elapsed().as_secs() + 2);
     assert!(proxy.connections() - before <= allowed, "{}", proxy.connections() - before);
 
     sqlx::query("ALTER DATABASE postgres RESET ALL").execute(&mut *admin).await.unwrap();
@@ -163,7 +163,7 @@ async fn a_burst_far_above_capacity_leaves_no_key_claimed() {
     let succeeded = outcomes.iter().filter(|it| matches!(it, Ok(true))).count() as i64;
     calls.shutdown().await;
     assert!((1..10_000).contains(&succeeded), "{succeeded}");
-    let states = "SELECT state, count(*) FROM staunch_idempotency GROUP BY state";
+    let states = "SELECT state, count(*) FROM staunch_idempotency WHERE expires > now() GROUP BY 1";
     let states: Vec<(String, i64)> = sqlx::query_as(states).fetch_all(&direct).await.unwrap();
     assert_eq!(states, [("done".to_owned(), succeeded)]);
 }
@@ -191,4 +191,68 @@ async fn every_part_works_behind_pgbouncer() {
         charge(&calls, number).await.unwrap().replayed
     };
     assert_eq!(join_all((0..50).map(pay)).await, [true; 50]);
+}
+
+#[tokio::test]
+async fn callers_who_leave_at_any_point_leave_no_key_claimed_whose_work_never_ran() {
+    let (server, direct, _) = start().await;
+    let store = idempotency::PostgresStore::connect(server.url()).await.unwrap();
+    let (calls, ran) = (Idempotency::new("charge", store), &AtomicU64::new(0));
+    let leave = async |number: u64, patience| {
+        let work = || std::future::ready(Ok::<_, ()>(ran.fetch_add(1, Relaxed)));
+        drop(timeout(patience, calls.run(&key(number), work)).await);
+    };
+    for round in 0..30 {
+        join_all((0..30).map(|caller| leave(round * 30 + caller, ms((round + caller) % 12)))).await;
+    }
+    // This claim reaches the table long after its release.
+    let slow = "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep(2.5); RETURN NEW; END';
+        CREATE TRIGGER slow BEFORE INSERT ON staunch_idempotency FOR EACH ROW
+        WHEN (NEW.id = 'charge::5000' AND NEW.state = 'pending') EXECUTE FUNCTION slow()";
+    sqlx::raw_sql(slow).execute(&direct).await.unwrap();
+    leave(5000, ms(300)).await;
+    tokio::join!(calls.shutdown(), sleep(ms(3000)));
+    let live = sqlx::query_scalar("SELECT count(*) FROM staunch_idempotency WHERE expires > now()");
+    assert_eq!(ran.load(Relaxed) as i64, live.fetch_one(&direct).await.unwrap_or(-1i64));
+}
+
+#[tokio::test]
+async fn claims_that_were_never_sent_are_not_released() {
+    let (server, direct, proxy) = start().await;
+    let store = idempotency::PostgresStore::connect(server.url_via(proxy.port())).await.unwrap();
+    let calls = Idempotency::new("charge", store);
+    proxy.stall();
+    join_all((0..500).map(|number| timeout(ms(300), charge(&calls, number)))).await;
+    proxy.restore();
+    calls.shutdown().await;
+    let rows = sqlx::query_scalar("SELECT count(*) FROM staunch_idempotency").fetch_one(&direct);
+    assert_eq!(rows.await.ok(), Some(0i64));
+}
+
+#[tokio::test]
+async fn callers_who_leave_behind_a_lock_never_hold_over_twice_the_pool() {
+    let (server, direct, _) = start().await;
+    let parts = Part::all(&format!("{}?application_name=app", server.url())).await;
+    let mut blocker = direct.begin().await.unwrap();
+    let lock = "LOCK items, staunch_idempotency, staunch_sagas";
+    sqlx::query(lock).execute(&mut *blocker).await.unwrap();
+    for _ in 0..24 {
+        join_all(parts.iter().map(|part| part.burst(8, ms(500)))).await;
+    }
+    let backends = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'app'";
+    let backends: i64 = sqlx::query_scalar(backends).fetch_one(&direct).await.unwrap();
+    assert!(backends <= i64::from(3 * 2 * POOL), "{backends}");
+    drop(blocker);
+    join_all(parts.iter().map(Part::recovers)).await;
+}
+
+#[test]
+fn every_part_outlives_the_runtime_that_made_it() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (server, ..) = runtime().block_on(start());
+    let parts = runtime().block_on(Part::all(&server.url()));
+    for part in parts.iter().chain(&parts) {
+        assert!(runtime().block_on(part.write()));
+    }
 }

@@ -7,26 +7,42 @@
 //! 1. Callers queue here, where leaving costs nothing. No more of them than the pool has
 //!    connections go on to `acquire`, which runs to its end even if its caller leaves.
 //! 2. A connection that does not answer in time is closed, with the idle ones beside it.
+//! 3. A server can go on with a closed connection's statement. Only so many of those are allowed,
+//!    and past that they keep their places, so the server never has over twice the pool.
+
+mod activity;
+mod held;
 
 use std::{
-    ops::{Deref, DerefMut},
-    pin::Pin,
-    sync::Arc,
+    ops::RangeInclusive,
+    pin::{Pin, pin},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
+use activity::{Activity, Busy, LOOK_EVERY};
+pub use held::HeldConnection;
 use parking_lot::Mutex;
-use sqlx::{Database, Pool, pool::PoolConnection};
+use sqlx::{Database, Pool};
 use tokio::{
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
+
+use crate::background::Daemon;
 
 /// How long a server has to answer a ping.
 const SILENCE: Duration = Duration::from_secs(3);
 /// A server that refuses writes gets at most one poolful of new connections in this time.
 const REPLACEMENT_PERIOD: Duration = Duration::from_secs(1);
+/// How long a place is kept after its connection could not be opened.
+const REDIAL_PAUSE: Duration = Duration::from_millis(250);
+/// After this many failures in a row to ask about it, an abandoned statement counts as ended.
+const MOST_FAILED_LOOKS: u32 = 30;
 
 /// A pool, and the queue in front of it. Clones share both.
 #[derive(Debug)]
@@ -36,35 +52,52 @@ pub struct Connections<DB: Database>(Arc<Shared<DB>>);
 struct Shared<DB: Database> {
     pool: Pool<DB>,
     places: Arc<Semaphore>,
+    /// How many callers have found no place free.
+    queued: AtomicU64,
     silence: Duration,
     /// When the present period began, and the connections that were replaced in it.
     replaced: Mutex<(Instant, u32)>,
+    /// `None` for a database in this process.
+    activity: Option<Activity<DB>>,
+    room_for_abandoned: Semaphore,
+    /// A task that does nothing. It ends when the runtime does, and that runtime's sockets with it.
+    sentinel: Daemon,
+    has_had_runtime: AtomicBool,
 }
 
-/// A borrowed connection. Dropping it gives it back in the background.
-#[derive(Debug)]
-pub struct HeldConnection<DB: Database> {
-    /// `None` only once it is being dropped.
-    held: Option<(PoolConnection<DB>, OwnedSemaphorePermit)>,
-    from: Connections<DB>,
-    must_close: bool,
+#[cfg(feature = "postgres")]
+impl Connections<sqlx::Postgres> {
+    /// For a Postgres server.
+    pub fn new(pool: sqlx::PgPool) -> Self {
+        let activity = Activity::new(|pool| Box::pin(activity::look_at_postgres(pool)));
+        let connections = Self::with(pool, SILENCE, Some(activity));
+        if Handle::try_current().is_ok() {
+            connections.follow_runtime();
+        }
+        connections
+    }
 }
 
 impl<DB: Database> Connections<DB> {
-    /// For a database across a network.
-    pub fn new(pool: Pool<DB>) -> Self {
-        Self::with_silence(pool, SILENCE)
-    }
-
     /// For a database in this process. It cannot fall silent, and may live only in a connection.
     pub fn embedded(pool: Pool<DB>) -> Self {
-        Self::with_silence(pool, Duration::MAX)
+        Self::with(pool, Duration::MAX, None)
     }
 
-    fn with_silence(pool: Pool<DB>, silence: Duration) -> Self {
-        let size = pool.options().get_max_connections() as usize;
-        let places = Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS)));
-        Self(Arc::new(Shared { pool, places, silence, replaced: Mutex::new((Instant::now(), 0)) }))
+    fn with(pool: Pool<DB>, silence: Duration, activity: Option<Activity<DB>>) -> Self {
+        let size = (pool.options().get_max_connections() as usize).min(Semaphore::MAX_PERMITS);
+        Self(Arc::new(Shared {
+            pool,
+            places: Arc::new(Semaphore::new(size)),
+            queued: AtomicU64::new(0),
+            silence,
+            replaced: Mutex::new((Instant::now(), 0)),
+            activity,
+            // One is left for the connection that asks about them.
+            room_for_abandoned: Semaphore::new(size.saturating_sub(1)),
+            sentinel: Daemon::default(),
+            has_had_runtime: AtomicBool::new(false),
+        }))
     }
 
     /// The pool itself.
@@ -77,6 +110,10 @@ impl<DB: Database> Connections<DB> {
     /// # Errors
     /// The pool's own. Nothing has been sent.
     pub async fn acquire(&self) -> sqlx::Result<HeldConnection<DB>> {
+        self.follow_runtime();
+        if self.0.places.available_permits() == 0 {
+            self.0.queued.fetch_add(1, Relaxed);
+        }
         let acquire = async {
             let place = self.0.places.clone().acquire_owned().await;
             let (mut place, mut limit) =
@@ -103,8 +140,53 @@ impl<DB: Database> Connections<DB> {
             self.close_idle();
             return Err(place);
         };
-        let held = |connection| Some((connection, place));
-        Ok(outcome.map(|it| HeldConnection { held: held(it), from: self, must_close: false }))
+        Ok(match outcome {
+            Ok(connection) => Ok(HeldConnection::new(connection, place, self)),
+            Err(error) => {
+                if !matches!(error, sqlx::Error::PoolClosed | sqlx::Error::PoolTimedOut) {
+                    tokio::spawn(async move {
+                        sleep(REDIAL_PAUSE).await;
+                        drop(place);
+                    });
+                }
+                Err(error)
+            }
+        })
+    }
+
+    fn follow_runtime(&self) {
+        self.0.sentinel.keep_running(|| {
+            if self.0.has_had_runtime.swap(true, Relaxed) && self.0.activity.is_some() {
+                self.close_idle();
+            }
+            std::future::pending()
+        });
+    }
+
+    async fn busy(&self) -> Option<Arc<Busy>> {
+        self.0.activity.as_ref()?.now(&self.0.pool).await
+    }
+
+    /// Counts a closed connection for as long as the server may still run its statement.
+    async fn count_abandoned(self, place: OwnedSemaphorePermit, began: RangeInclusive<Instant>) {
+        let mut ended = pin!(async {
+            let mut failed_looks = 0;
+            while self.0.activity.is_some() && failed_looks < MOST_FAILED_LOOKS {
+                sleep(LOOK_EVERY).await;
+                failed_looks = match self.busy().await {
+                    Some(busy) if busy.may_run(&began) => 0,
+                    Some(_) => return,
+                    None => failed_looks + 1,
+                };
+            }
+        });
+        tokio::select! {
+            () = &mut ended => {}
+            _room = self.0.room_for_abandoned.acquire() => {
+                drop(place);
+                ended.await;
+            }
+        }
     }
 
     /// Whatever befell one connection has most likely befallen the others.
@@ -129,53 +211,6 @@ impl<DB: Database> Connections<DB> {
 impl<DB: Database> Clone for Connections<DB> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
-    }
-}
-
-impl<DB: Database> HeldConnection<DB> {
-    /// Closes the connection at once, without a word to the server.
-    pub fn close(mut self) {
-        self.must_close = true;
-    }
-
-    /// The server is no longer the primary. This connection is closed when it is dropped, and the
-    /// idle ones now, so that the pool looks the address up again.
-    pub fn leave_server(&mut self) {
-        if !self.must_close && self.from.may_replace() {
-            self.must_close = true;
-            self.from.close_idle();
-        }
-    }
-}
-
-impl<DB: Database> Deref for HeldConnection<DB> {
-    type Target = DB::Connection;
-
-    fn deref(&self) -> &Self::Target {
-        &self.held.as_ref().expect("only `drop` takes it").0
-    }
-}
-
-impl<DB: Database> DerefMut for HeldConnection<DB> {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.held.as_mut().expect("only `drop` takes it").0
-    }
-}
-
-impl<DB: Database> Drop for HeldConnection<DB> {
-    fn drop(&mut self) {
-        let Some((mut connection, place)) = self.held.take() else { return };
-        let Some(runtime) = Handle::try_current().ok().filter(|_| !self.must_close) else {
-            return drop(connection.detach());
-        };
-        // This is what sqlx's own `Drop` spawns. Dropping it closes the connection.
-        let (giving_back, from) = (connection.return_to_pool(), self.from.clone());
-        runtime.spawn(async move {
-            if timeout(from.0.silence, giving_back).await.is_err() {
-                from.close_idle();
-            }
-            drop(place);
-        });
     }
 }
 

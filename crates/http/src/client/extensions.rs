@@ -1,0 +1,148 @@
+//! Two methods that let staunch see what reqwest would hide.
+
+use std::{error::Error as StdError, fmt};
+
+use reqwest::{ClientBuilder, Response, StatusCode};
+use staunch_core::{Class, Classify, Failure, Kind, nested::Sign};
+
+use super::{
+    HttpError,
+    classify::{causes, is_refused_stream, of_chain},
+};
+
+/// Lets a reqwest client tell staunch whether it followed a redirect.
+///
+/// Without this, a refused connection or a 429 may come from the target of a redirect, after the
+/// first request took effect. So a request that is not idempotent is never sent again.
+///
+/// ```
+/// use staunch_http::ReportRedirects;
+///
+/// let http = reqwest::Client::builder().report_redirects().build()?;
+/// # reqwest::Result::Ok(())
+/// ```
+pub trait ReportRedirects {
+    /// It keeps the client's redirect policy, and takes the place of its `retry` setting.
+    #[must_use]
+    fn report_redirects(self) -> Self;
+}
+
+/// A redirect policy hears only of redirects, so its silence would prove nothing. The retry setting
+/// is asked about every request that is sent, and again about its result.
+impl ReportRedirects for ClientBuilder {
+    fn report_redirects(self) -> Self {
+        self.retry(reqwest::retry::for_host(EveryHop).no_budget().classify_fn(|hop| {
+            Sign::HopEnded.report();
+            // This is what reqwest retries by default.
+            let is_refused = hop.error().is_some_and(|error| causes(error).any(is_refused_stream));
+            if is_refused { hop.retryable() } else { hop.success() }
+        }))
+    }
+}
+
+struct EveryHop;
+
+impl PartialEq<&str> for EveryHop {
+    fn eq(&self, _host: &&str) -> bool {
+        Sign::HopBegan.report();
+        true
+    }
+}
+
+/// reqwest's `error_for_status`, in a form that keeps the headers and the body.
+///
+/// ```no_run
+/// # async fn demo(policy: staunch_policy::Policy, http: reqwest::Client) -> Result<(), staunch_core::BoxError> {
+/// use staunch_http::{RequestError, RequireSuccess};
+///
+/// let fetch = || async {
+///     let response = http.get("https://shop.example/stock").send().await?.require_success()?;
+///     Ok::<_, RequestError>(response.text().await?)
+/// };
+/// let stock = policy.idempotent().call(fetch).await?;
+/// # Ok(()) }
+/// ```
+pub trait RequireSuccess: Sized {
+    /// # Errors
+    /// The status is 400 or above.
+    fn require_success(self) -> Result<Self, RequestError>;
+}
+
+impl RequireSuccess for Response {
+    fn require_success(self) -> Result<Self, RequestError> {
+        if self.status().as_u16() < 400 {
+            Ok(self)
+        } else {
+            Err(RequestError::Status(Box::new(self)))
+        }
+    }
+}
+
+/// The error of [`require_success`](RequireSuccess::require_success). It has a class, so a policy
+/// needs no classifier for it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum RequestError {
+    /// The response has an error's status.
+    Status(Box<Response>),
+    /// There was no response, or its body could not be read.
+    Transport(reqwest::Error),
+}
+
+impl RequestError {
+    /// The response's status, if there was a response.
+    pub fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Status(response) => Some(response.status()),
+            Self::Transport(error) => error.status(),
+        }
+    }
+}
+
+impl From<reqwest::Error> for RequestError {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Transport(error)
+    }
+}
+
+impl fmt::Display for RequestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(response) => write!(f, "the server answered {}", response.status()),
+            Self::Transport(_) => f.write_str("the request failed"),
+        }
+    }
+}
+
+impl StdError for RequestError {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        if let Self::Transport(error) = self { Some(error) } else { None }
+    }
+}
+
+impl HttpError for RequestError {
+    fn http_failure(&self, may_redirect: bool) -> Failure {
+        of_chain(self, may_redirect)
+    }
+
+    fn http_kind(&self) -> Option<Kind> {
+        match self {
+            Self::Status(response) => Some(Kind::Status(response.status().as_u16())),
+            Self::Transport(error) => error.http_kind(),
+        }
+    }
+}
+
+impl Classify for RequestError {
+    fn class(&self) -> Class {
+        self.failure().class
+    }
+
+    fn failure(&self) -> Failure {
+        self.http_failure(true)
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        self.http_kind()
+    }
+}

@@ -1,0 +1,94 @@
+//! gRPC, on tonic.
+//!
+//! On a client, put [`ChannelLayer`] on the channel, or class a closure's results with
+//! [`Statuses`](struct@Statuses). On a server, add [`IdempotencyKeyLayer`](crate::IdempotencyKeyLayer)
+//! and [`DeadlineLayer`](crate::DeadlineLayer); `?` turns staunch's errors into a `Status`.
+
+mod channel;
+
+pub use channel::{ChannelLayer, PolicyChannel};
+use http::HeaderMap;
+use staunch_core::{Classifier, Deadline, Failure, Kind};
+use tonic::{Request, Status};
+
+use crate::{
+    client::{causes, is_connect, is_refused_stream, of_chain, of_grpc_code},
+    headers::{GRPC_TIMEOUT, grpc_timeout, parse_grpc_timeout},
+};
+
+/// Classes the results of a tonic client: `policy.classify(Statuses).call(…)`.
+///
+/// | Status | Class |
+/// |---|---|
+/// | a failure to connect; a stream that was refused | `Transient` |
+/// | `UNAVAILABLE`, `DEADLINE_EXCEEDED`, `CANCELLED`, `INTERNAL`, `UNKNOWN` | `Uncertain` |
+/// | `RESOURCE_EXHAUSTED` | `Throttled`; with no pushback, it may have taken effect |
+/// | `DATA_LOSS` | `Broken` |
+/// | `ABORTED`, if the closure [starts over](Self::starts_over) | `Conflict` |
+/// | any other | `Permanent` |
+///
+/// A server's `grpc-retry-pushback-ms` is waited for. One that is negative or unreadable ends the
+/// retries, as the gRPC retry design asks.
+#[derive(Clone, Copy, Debug)]
+pub struct Statuses {
+    starts_over: bool,
+}
+
+/// The classifier with its default settings.
+#[expect(non_upper_case_globals, reason = "it is used as a unit struct would be")]
+pub const Statuses: Statuses = Statuses { starts_over: false };
+
+impl Statuses {
+    /// Says that the closure is a whole transaction, which reads again what it then writes. It is
+    /// then retried after `ABORTED`, when sending the same request again would not help.
+    #[must_use]
+    pub fn starts_over(self) -> Self {
+        Self { starts_over: true }
+    }
+}
+
+impl<T> Classifier<T, Status> for Statuses {
+    fn classify(&self, result: &Result<T, Status>) -> Option<Failure> {
+        let status = result.as_ref().err()?;
+        Some(match causes(status).find(|cause| is_connect(*cause) || is_refused_stream(*cause)) {
+            Some(never_sent) => of_chain(never_sent, false),
+            None => {
+                of_grpc_code(status.code() as u64, status.metadata().as_ref(), self.starts_over)
+            }
+        })
+    }
+
+    fn kind(&self, result: &Result<T, Status>) -> Option<Kind> {
+        Some(Kind::Named(result.as_ref().err()?.code().description()))
+    }
+}
+
+/// Whether a call that ended in `status` may have had its effect.
+pub fn may_have_taken_effect(status: &Status) -> bool {
+    match causes(status).find_map(|cause| cause.downcast_ref::<crate::Problem>()?.failure()) {
+        // The channel's policy ended it, and knows.
+        Some(failure) => failure.may_have_taken_effect,
+        None => {
+            let failure = Statuses.classify(&Err::<(), _>(status.clone()));
+            failure.is_some_and(|it| it.may_have_taken_effect)
+        }
+    }
+}
+
+/// An interceptor that sends the current deadline as `grpc-timeout`, unless the request has a
+/// shorter one: `Client::with_interceptor(channel, send_deadline)`.
+///
+/// # Errors
+/// None. That is the signature of an interceptor.
+pub fn send_deadline(mut request: Request<()>) -> Result<Request<()>, Status> {
+    shorten_timeout(request.metadata_mut().as_mut());
+    Ok(request)
+}
+
+fn shorten_timeout(headers: &mut HeaderMap) {
+    let own = headers.get(GRPC_TIMEOUT).and_then(|it| parse_grpc_timeout(it.as_bytes()));
+    let left = Deadline::current().remaining().filter(|left| own.is_none_or(|own| *left < own));
+    if let Some(timeout) = left.and_then(|left| grpc_timeout(left).parse().ok()) {
+        headers.insert(GRPC_TIMEOUT, timeout);
+    }
+}
