@@ -37,7 +37,7 @@ pub fn router(shop: Arc<Shop>, prometheus: PrometheusHandle) -> Router {
         Some(request.extensions.get::<Account>()?.0.clone())
     });
     let hooks_shop = shop.clone();
-    let once = once.required().recover(move |doubt| finish(hooks_shop.clone(), doubt));
+    let once = once.required().in_steps().recover(move |doubt| finish(hooks_shop.clone(), doubt));
     // A layer wraps the routes above it. A replay skips all that is inside `once`, so
     // authentication goes outside.
     Router::new()

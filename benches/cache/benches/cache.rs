@@ -12,6 +12,7 @@ use benchkit::{Contender, Table};
 use multi_tier_cache::{CacheManager, MokaCache, MokaCacheConfig, RedisCache};
 use staunch_cache::{Cache, Cacheable};
 use staunch_redis::{Redis, driver};
+use staunch_store::codec::Serde;
 use testkit::RedisServer;
 use tokio::runtime::Runtime;
 
@@ -145,9 +146,10 @@ impl Bench {
         let ours = self.runtime.block_on(self.filled(&keys, &value, Duration::from_micros(1)));
         let client = driver::Client::open(self.server.url()).unwrap();
         let connection = self.runtime.block_on(client.get_multiplexed_async_connection()).unwrap();
-        // The bare reader gets the very same keys and bytes, and skips their header.
+        // The bare reader gets the very same keys and bytes, and skips their header and their tail.
         let stored_as = |key: &String| format!("staunch:cache:{{bench:{key}}}");
-        let decode = |stored: &Vec<u8>| rmp_serde::from_slice::<String>(&stored[9..]).unwrap();
+        let decode =
+            |stored: &Vec<u8>| Serde::decode_slice::<String>(&stored[9..stored.len() - 8]).unwrap();
         let mut bare = connection.clone();
         let one = vec![
             self.reader("staunch", &keys, async |key| {
@@ -174,7 +176,7 @@ impl Bench {
                 Vec::from_iter(stored.iter().map(decode))
             }),
         ];
-        table.row(&batch_row, 10, None, many);
+        table.row(&batch_row, 10, Some(0.9), many);
         assert_eq!(ours.stats().local_hits, 0);
     }
 }

@@ -12,6 +12,8 @@ use tokio::{
 };
 
 const LEASE: Duration = Duration::from_secs(30);
+/// rslock's default. It waits a random part of this between tries.
+const RIVALS_PAUSE: Duration = Duration::from_millis(200);
 
 /// Shares the operations among `callers` tasks. Each operation has a name of its own.
 fn time<F>(
@@ -61,7 +63,7 @@ fn main() {
         ("256 callers, one thread", &one_thread, 256, 25_600, Some(2.0)),
         ("256 callers, two threads", &two_threads, 256, 25_600, Some(2.0)),
         ("16 callers, one thread", &one_thread, 16, 12_800, None),
-        ("1 caller", &one_thread, 1, 2_000, None),
+        ("1 caller", &one_thread, 1, 2_000, Some(0.9)),
     ] {
         let locks = Locks::new(runtime.block_on(Redis::connect(server.url())).unwrap());
         let rival: &'static _ = Box::leak(Box::new(rslock::LockManager::new(vec![server.url()])));
@@ -76,6 +78,28 @@ fn main() {
         ];
         table.row(row, operations, target, contenders);
     }
+
+    // Each holder yields once, so that the others do come to wait.
+    let locks: &'static _ =
+        Box::leak(Box::new(Locks::new(one_thread.block_on(Redis::connect(server.url())).unwrap())));
+    let mut rival = rslock::LockManager::new(vec![server.url()]);
+    rival.set_retry(u32::MAX, RIVALS_PAUSE);
+    let (rival, runtime): (&'static _, _) = (Box::leak(Box::new(rival)), &one_thread);
+    let contenders = vec![
+        Contender::new("staunch", move |operations| {
+            time(runtime, 100, operations, move |_| async move {
+                locks.run("store", LEASE, |_| tokio::task::yield_now()).await.unwrap();
+            })
+        }),
+        Contender::new("rslock", move |operations| {
+            time(runtime, 100, operations, move |_| async move {
+                let held = rival.lock(b"store", LEASE).await.unwrap();
+                tokio::task::yield_now().await;
+                rival.unlock(&held).await;
+            })
+        }),
+    ];
+    table.row("100 waiters for one name", 2_000, Some(2.0), contenders);
 
     let in_process = Contender::new("staunch", ours(&one_thread, &Locks::in_process(), 1));
     table.row("In process, 1 caller", 200_000, None, vec![in_process]);

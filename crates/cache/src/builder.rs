@@ -1,4 +1,4 @@
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use staunch_core::{
     SettingError,
@@ -10,6 +10,8 @@ use crate::{Cache, Cacheable, cache::Inner};
 pub(crate) const SECOND_INVALIDATION: Duration = Duration::from_millis(500);
 const LONGEST_NOT_FOUND: Duration = Duration::from_secs(300);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub(crate) type TtlOf<V> = Box<dyn Fn(&V) -> Duration + Send + Sync>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -24,6 +26,7 @@ pub(crate) struct Settings {
     pub lease: Duration,
     pub max_loads: u32,
     pub serve_stale: Duration,
+    pub soft_timeout: Option<Duration>,
     pub second_invalidation: Option<Duration>,
     pub hot_threshold: u32,
     pub filter_keys: Option<u32>,
@@ -36,7 +39,7 @@ pub struct Builder<V> {
     events: Emitter,
     #[cfg(feature = "redis")]
     redis: crate::redis::Settings,
-    value: PhantomData<fn() -> V>,
+    ttl_of: Option<TtlOf<V>>,
 }
 
 impl<V: Cacheable> Builder<V> {
@@ -54,6 +57,7 @@ impl<V: Cacheable> Builder<V> {
             // A few times a usual connection pool, so that the pool is busy but its queue short.
             max_loads: 64,
             serve_stale: Duration::ZERO,
+            soft_timeout: None,
             second_invalidation: None,
             hot_threshold: 1000,
             filter_keys: None,
@@ -63,7 +67,7 @@ impl<V: Cacheable> Builder<V> {
             events: Emitter::new(name),
             #[cfg(feature = "redis")]
             redis: crate::redis::Settings::default(),
-            value: PhantomData,
+            ttl_of: None,
         }
     }
 
@@ -71,6 +75,13 @@ impl<V: Cacheable> Builder<V> {
     /// not expire together. The default is 0.1.
     pub fn jitter(mut self, share: f64) -> Self {
         self.settings.jitter = share;
+        self
+    }
+
+    /// Lets the loader choose each entry's TTL, up to the cache's own, by what it puts in the value:
+    /// `.ttl_of(|token| token.expires_in)`. It counts from the start of the load.
+    pub fn ttl_of(mut self, ttl: impl Fn(&V) -> Duration + Send + Sync + 'static) -> Self {
+        self.ttl_of = Some(Box::new(ttl));
         self
     }
 
@@ -113,7 +124,15 @@ impl<V: Cacheable> Builder<V> {
         self
     }
 
-    /// Repeats each invalidation after 500 ms, for loaders that read a lagging replica.
+    /// How long a read that has an older value waits for a new one. After that,
+    /// [`get_or_spawn`](Cache::get_or_spawn) gives an entry that `serve_stale` allows while the load
+    /// goes on, and `get_or_load` gives up a refresh. By default only the second happens, at 250 ms.
+    pub fn soft_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.soft_timeout = Some(timeout);
+        self
+    }
+
+    /// Repeats each invalidation after 500 ms, for loaders that read a replica without `staunch::sql`.
     pub fn invalidate_twice(self) -> Self {
         self.invalidate_twice_after(SECOND_INVALIDATION)
     }
@@ -155,11 +174,13 @@ impl<V: Cacheable> Builder<V> {
         self.check().map_err(|error| error.of(&name))?;
         #[cfg(feature = "redis")]
         if let Some(redis) = self.redis.handle.clone() {
-            let built = crate::redis::build(redis, self.redis, self.settings, self.events).await;
+            let built =
+                crate::redis::build(redis, self.redis, self.settings, self.ttl_of, self.events)
+                    .await;
             return built.map_err(|error| error.of(&name));
         }
-        let filter = Arc::new(crate::filter::InProcess::default());
-        Ok(Inner::start(self.settings, self.events, None, filter))
+        let filter = Arc::new(crate::filter::InProcess::new(self.settings.not_found_ttl));
+        Ok(Inner::start(self.settings, self.ttl_of, self.events, None, filter))
     }
 
     fn check(&self) -> Result<(), SettingError> {
@@ -221,8 +242,8 @@ impl<V> Builder<V> {
         self
     }
 
-    /// How long other processes wait for a loader that died. A live one renews it. The default is
-    /// 3 s.
+    /// How long other processes wait for a loader that died. For a live one they wait half as long
+    /// again, and then load too. The default is 3 s.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.settings.lease = lease;
         self

@@ -4,9 +4,8 @@ use futures_util::{Stream, StreamExt};
 
 use crate::{
     Cache, Cacheable,
-    backlog::Scope,
     builder::SECOND_INVALIDATION,
-    invalidate::{RETRY_PAUSE, cacheable},
+    invalidate::{Invalidation, RETRY_PAUSE, cacheable},
 };
 
 const CHANGES_AT_ONCE: usize = 256;
@@ -75,11 +74,15 @@ impl<V: Cacheable> Cache<V> {
     pub(crate) async fn apply(&self, stale: Affected, again: Option<std::time::Duration>) {
         let keys = match stale {
             Affected::Keys(keys) if keys.is_empty() => return,
-            Affected::Keys(keys) => Some(cacheable(keys)),
+            Affected::Keys(keys) => Some(std::sync::Arc::from(cacheable(keys))),
             Affected::All => None,
         };
-        let scope = keys.as_deref().map_or(Scope::All, Scope::Keys);
-        while self.0.invalidate(scope, again).await.is_err() {
+        loop {
+            let mut invalidation = Invalidation::new(&self.0, keys.clone());
+            invalidation.again = again;
+            if invalidation.send().await.is_ok() {
+                return;
+            }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

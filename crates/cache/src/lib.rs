@@ -22,19 +22,23 @@ mod backlog;
 mod builder;
 mod cache;
 mod changes;
+mod doubt;
 mod entry;
 mod error;
 mod filter;
 mod hot;
 mod invalidate;
+mod lead;
+mod load;
 mod loader_permits;
 mod local;
-#[cfg(feature = "postgres")]
+#[cfg(feature = "postgres-changes")]
 mod postgres;
 mod read;
 #[cfg(feature = "redis")]
 mod redis;
 mod shared;
+mod spawn;
 mod stats;
 mod warm;
 
@@ -43,8 +47,8 @@ pub use cache::Cache;
 pub use changes::Affected;
 pub use error::Error;
 pub use hot::HotKey;
-#[cfg(feature = "postgres")]
-pub use postgres::{PostgresChanges, Row};
+#[cfg(feature = "postgres-changes")]
+pub use postgres::{PostgresChanges, Row, decode_for_fuzzing};
 pub use stats::Stats;
 pub use staunch_store::StoreError;
 pub use warm::Progress;

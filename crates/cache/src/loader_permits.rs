@@ -3,10 +3,13 @@
 //! A loader may read its own cache. If it kept its permit while it waited for that read's load, enough
 //! such loaders would take every permit and wait for ever. So it gives the permit up meanwhile.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 tokio::task_local! {
     /// The permits of the loaders that this code runs inside, outermost first.
@@ -27,9 +30,20 @@ impl LoaderPermits {
         Self(Arc::new(Semaphore::new(count)))
     }
 
-    /// Waits for a permit, and runs a loader with it.
-    pub async fn run<F: Future>(&self, loader: F) -> F::Output {
-        let permit = Mutex::new(self.0.clone().acquire_owned().await.ok());
+    /// Waits for a permit, and runs a loader with it, or without one if `patience` gives a limit and
+    /// that passes.
+    pub async fn run<F: Future>(
+        &self,
+        loader: F,
+        patience: impl FnOnce() -> Option<Duration>,
+    ) -> F::Output {
+        let mut permit = self.0.clone().try_acquire_owned().ok();
+        if permit.is_none() {
+            let waited =
+                timeout(patience().unwrap_or(Duration::MAX), self.0.clone().acquire_owned());
+            permit = waited.await.ok().and_then(Result::ok);
+        }
+        let permit = Mutex::new(permit);
         let mut inside = INSIDE.try_with(Vec::clone).unwrap_or_default();
         inside.push(Arc::new(HeldPermit { of: self.0.clone(), permit, away: Arc::default() }));
         INSIDE.scope(inside, loader).await

@@ -7,69 +7,103 @@
 //!
 //! So nothing that was read before a key was forgotten is stored afterwards, and no later caller
 //! joins that read.
-//!
-//! In front of moka is a small table of shortcuts to the entries that are read often, which spares
-//! most hits moka's bookkeeping. A key's shortcut is set and cleared under the same shard lock.
 
 use std::{
     any::Any,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use ahash::{HashMap, RandomState};
-use parking_lot::{Mutex, RwLock};
-use tokio::{sync::watch, time::Instant};
+use parking_lot::Mutex;
+use quick_cache::{OptionsBuilder, Weighter, sync::DefaultLifecycle};
+use staunch_core::Failure;
+use tokio::{sync::Notify, time::Instant};
 
-use crate::{Cacheable, entry::Entry};
+use crate::{Cacheable, entry::Entry, shared::Key};
 
 const SHARDS: usize = 64;
-const SHORTCUTS: usize = 8192;
-/// About what moka and an [`Entry`] take beside the key and the value.
-const ENTRY_OVERHEAD_BYTES: usize = 400;
+/// About what the table and an [`Entry`] take beside the key and the value.
+const ENTRY_OVERHEAD_BYTES: u64 = 400;
 
-/// An entry, or the loader's error.
-pub(crate) type Outcome<V> = Result<Arc<Entry<V>>, Arc<dyn Any + Send + Sync>>;
-/// Closes with no outcome if its leader gives up.
-pub(crate) type SharedLoad<V> = watch::Receiver<Option<Outcome<V>>>;
-type Shard<V> = Mutex<HashMap<Arc<str>, SharedLoad<V>>>;
+type Shard<V> = Mutex<HashMap<Key, Arc<SharedLoad<V>>>>;
 
 pub(crate) struct Local<V> {
-    entries: moka::sync::Cache<Arc<str>, Arc<Entry<V>>, RandomState>,
-    /// Weak, so that moka alone decides what takes up memory.
-    shortcuts: Box<[RwLock<Weak<Entry<V>>>]>,
+    entries: quick_cache::sync::Cache<Key, Arc<Entry<V>>, BySize, RandomState>,
     loads: [Shard<V>; SHARDS],
     hasher: RandomState,
 }
 
+#[derive(Clone)]
+struct BySize;
+
+impl<V> Weighter<Key, Arc<Entry<V>>> for BySize {
+    fn weight(&self, key: &Key, entry: &Arc<Entry<V>>) -> u64 {
+        (key.len() + entry.bytes) as u64 + ENTRY_OVERHEAD_BYTES
+    }
+}
+
+pub(crate) struct SharedLoad<V> {
+    /// Nobody waits for a refresh, since a tier may be able to answer meanwhile.
+    is_refresh: bool,
+    outcome: OnceLock<Outcome<V>>,
+    ended: Notify,
+}
+
+/// What a shared load tells its followers.
+pub(crate) enum Outcome<V> {
+    Entry(Arc<Entry<V>>),
+    Failed {
+        error: Arc<dyn Any + Send + Sync>,
+        /// Of the statement that failed, if it ran on a transaction of staunch's.
+        failure: Option<Failure>,
+        /// The time that the loader had. One with much more might have succeeded.
+        allowed: Duration,
+    },
+    /// The value is only for the caller whose transaction read it.
+    Private,
+    GaveUp,
+}
+
+impl<V> SharedLoad<V> {
+    pub async fn outcome(&self) -> &Outcome<V> {
+        loop {
+            let ended = self.ended.notified();
+            if let Some(outcome) = self.outcome.get() {
+                return outcome;
+            }
+            ended.await;
+        }
+    }
+}
+
 pub(crate) enum Role<'a, V> {
     Hit(Arc<Entry<V>>),
-    Follow(SharedLoad<V>),
+    Follow(Arc<SharedLoad<V>>),
     Lead(Ticket<'a, V>),
 }
 
 /// The duty to end a shared load. Dropping it lets a follower take over.
 pub(crate) struct Ticket<'a, V> {
-    pub key: Arc<str>,
-    shard: &'a Shard<V>,
-    outcome: watch::Sender<Option<Outcome<V>>>,
-    load: Option<SharedLoad<V>>,
+    pub key: Key,
+    /// `None` once it has been unregistered.
+    shard: Option<&'a Shard<V>>,
+    load: Arc<SharedLoad<V>>,
 }
 
 impl<V: Cacheable> Local<V> {
-    pub fn new(capacity_bytes: u64, longest_life: Duration) -> Self {
-        let weigh = |key: &Arc<str>, entry: &Arc<Entry<V>>| {
-            u32::try_from(key.len() + entry.bytes + ENTRY_OVERHEAD_BYTES).unwrap_or(u32::MAX)
-        };
-        let entries = moka::sync::Cache::builder()
-            .max_capacity(capacity_bytes)
-            .weigher(weigh)
-            // This only frees memory. Entries expire by tokio's clock, which tests can pause.
-            .time_to_live(longest_life)
-            .build_with_hasher(RandomState::new());
+    pub fn new(capacity_bytes: u64, largest_value: usize) -> Self {
+        // Each part of the table must have room for several of the largest values.
+        let parts = (capacity_bytes / 4 / (largest_value as u64).max(1)).clamp(1, SHARDS as u64);
+        let options = OptionsBuilder::new()
+            .shards(1 << parts.ilog2())
+            .weight_capacity(capacity_bytes)
+            .estimated_items_capacity((capacity_bytes >> 10).min(1 << 20) as usize)
+            .build()
+            .expect("every option is set, and in range");
+        let (hasher, lifecycle) = (RandomState::new(), DefaultLifecycle::default());
         Self {
-            entries,
-            shortcuts: (0..SHORTCUTS).map(|_| RwLock::default()).collect(),
+            entries: quick_cache::sync::Cache::with_options(options, BySize, hasher, lifecycle),
             loads: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::new(),
         }
@@ -78,88 +112,97 @@ impl<V: Cacheable> Local<V> {
     /// The key's entry, fresh or not.
     #[inline]
     pub fn get(&self, key: &str) -> Option<Arc<Entry<V>>> {
-        let nearby = self.shortcut(key).read().upgrade();
-        nearby.filter(|entry| *entry.key == *key).or_else(|| self.entries.get(key))
-    }
-
-    /// Gives a key that is read often its shortcut, and reminds moka that it is in use.
-    pub fn promote(&self, key: &str) {
-        if let Some(_flights) = self.shard(key).try_lock() {
-            let entry = self.entries.get(key);
-            *self.shortcut(key).write() = entry.as_ref().map(Arc::downgrade).unwrap_or_default();
-        }
-    }
-
-    #[inline]
-    fn shortcut(&self, key: &str) -> &RwLock<Weak<Entry<V>>> {
-        &self.shortcuts[self.hasher.hash_one(key) as usize % SHORTCUTS]
+        self.entries.get(key)
     }
 
     fn shard(&self, key: &str) -> &Shard<V> {
         &self.loads[self.hasher.hash_one(key) as usize % SHARDS]
     }
 
-    /// Follows the key's shared load, or starts one unless an entry is fresh at `now`. With no `now`,
-    /// no entry will do.
-    pub fn join(&self, key: &str, now: Option<Instant>) -> Role<'_, V> {
+    /// Follows the key's shared load, or starts one unless an entry is fresh at `now`. It takes the
+    /// place of a refresh, and of the load that this caller has `given_up_on`.
+    pub fn join(
+        &self,
+        key: &str,
+        now: Instant,
+        given_up_on: Option<&Arc<SharedLoad<V>>>,
+    ) -> Role<'_, V> {
         let shard = self.shard(key);
         let mut loads = shard.lock();
         // Under the lock, so that a shared load which has just ended is not run again.
-        if let Some(entry) = now.and_then(|now| self.get(key).filter(|e| now < e.fresh_until)) {
-            return Role::Hit(entry);
-        }
-        if let Some(load) = loads.get(key) {
+        let key = match self.get(key) {
+            Some(entry) if now < entry.fresh_until => return Role::Hit(entry),
+            Some(old) => old.key.clone(),
+            None => key.into(),
+        };
+        let is_wanted = |load: &&Arc<SharedLoad<V>>| {
+            !load.is_refresh && !given_up_on.is_some_and(|it| Arc::ptr_eq(it, load))
+        };
+        if let Some(load) = loads.get(&key).filter(is_wanted) {
             return Role::Follow(load.clone());
         }
-        let (key, (outcome, load)) = (Arc::<str>::from(key), watch::channel(None));
-        loads.insert(Arc::clone(&key), load.clone());
-        Role::Lead(Ticket { key, shard, outcome, load: Some(load) })
+        let ticket = Ticket::new(key, Some(shard), false);
+        loads.insert(ticket.key.clone(), ticket.load.clone());
+        Role::Lead(ticket)
+    }
+
+    /// Starts a refresh, unless the key is being loaded.
+    pub fn begin_refresh(&self, key: &Key) -> Option<Ticket<'_, V>> {
+        let shard = self.shard(key);
+        let mut loads = shard.lock();
+        (!loads.contains_key(key)).then(|| {
+            let ticket = Ticket::new(key.clone(), Some(shard), true);
+            loads.insert(key.clone(), ticket.load.clone());
+            ticket
+        })
     }
 
     /// Ends a shared load with an entry. If `keep`, it is stored unless the key was forgotten meanwhile.
     pub fn land(&self, mut ticket: Ticket<'_, V>, entry: &Arc<Entry<V>>, keep: bool) {
-        ticket.unregister(|| {
-            *self.shortcut(&entry.key).write() = Weak::new();
-            match keep {
-                true => self.entries.insert(Arc::clone(&entry.key), Arc::clone(entry)),
-                // An older entry must not outlive the news that it is old.
-                false => self.entries.invalidate(&*entry.key),
-            }
+        ticket.unregister(|| match keep {
+            true => self.entries.insert(entry.key.clone(), entry.clone()),
+            // An older entry must not outlive the news that it is old.
+            false => drop(self.entries.remove(&entry.key)),
         });
-        ticket.tell(Ok(Arc::clone(entry)));
+        ticket.end(|| Outcome::Entry(entry.clone()));
     }
 
     pub fn forget(&self, key: &str) {
         let mut loads = self.shard(key).lock();
         loads.remove(key);
-        *self.shortcut(key).write() = Weak::new();
-        self.entries.invalidate(key);
+        self.entries.remove(key);
     }
 
     pub fn forget_all(&self) {
         let mut shards = self.loads.each_ref().map(Mutex::lock);
         shards.iter_mut().for_each(|loads| loads.clear());
-        self.shortcuts.iter().for_each(|shortcut| *shortcut.write() = Weak::new());
-        self.entries.invalidate_all();
+        self.entries.clear();
     }
 }
 
-impl<V> Ticket<'_, V> {
-    /// Ends a shared load with the loader's error.
-    pub fn fail(mut self, error: Arc<dyn Any + Send + Sync>) {
-        self.unregister(|| {});
-        self.tell(Err(error));
+impl<'a, V> Ticket<'a, V> {
+    fn new(key: Key, shard: Option<&'a Shard<V>>, is_refresh: bool) -> Self {
+        let load = SharedLoad { is_refresh, outcome: OnceLock::new(), ended: Notify::new() };
+        Self { key, shard, load: Arc::new(load) }
     }
 
-    fn tell(&self, outcome: Outcome<V>) {
-        // It fails when nobody follows.
-        let _ = self.outcome.send(Some(outcome));
+    /// For a load that nobody can follow, and whose value is not kept.
+    pub fn alone(key: &str) -> Self {
+        Self::new(key.into(), None, false)
+    }
+
+    pub fn end(&mut self, outcome: impl FnOnce() -> Outcome<V>) {
+        self.unregister(|| {});
+        // Nobody can begin to follow it now.
+        if Arc::strong_count(&self.load) > 1 {
+            self.load.outcome.get_or_init(outcome);
+            self.load.ended.notify_waiters();
+        }
     }
 
     fn unregister(&mut self, if_still_registered: impl FnOnce()) {
-        let Some(own) = self.load.take() else { return };
-        let mut loads = self.shard.lock();
-        if loads.get(&self.key).is_some_and(|load| load.same_channel(&own)) {
+        let Some(mut loads) = self.shard.take().map(Mutex::lock) else { return };
+        if loads.get(&self.key).is_some_and(|load| Arc::ptr_eq(load, &self.load)) {
             loads.remove(&self.key);
             if_still_registered();
         }
@@ -168,6 +211,6 @@ impl<V> Ticket<'_, V> {
 
 impl<V> Drop for Ticket<'_, V> {
     fn drop(&mut self) {
-        self.unregister(|| {});
+        self.end(|| Outcome::GaveUp);
     }
 }

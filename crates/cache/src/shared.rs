@@ -15,7 +15,11 @@ pub(crate) enum Claim {
     /// The key has this entry, so no lease was taken.
     Found(Vec<u8>),
     /// The lease is ours, and a fill must show this token.
-    Won(Vec<u8>),
+    Won {
+        token: Vec<u8>,
+        /// How old a write is that may still land.
+        doubt_age: Option<Duration>,
+    },
     /// Another process is loading.
     Busy,
     /// The tier did not answer.
@@ -39,13 +43,21 @@ pub(crate) enum Urgency {
 
 #[async_trait]
 pub(crate) trait SharedTier: Send + Sync {
+    /// It may miss entries that `claim` would find.
     async fn get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>, StoreError>;
-    /// One answer for each key. An entry with the given stamp counts as missing.
-    async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim>;
+    /// One answer for each key. An entry with the given stamp counts as missing. If it `shares`, a
+    /// lease that another process has is won too.
+    async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)], shares: bool) -> Vec<Claim>;
     async fn renew(&self, owner: Owner, keys: &[Key]) -> Result<(), StoreError>;
     async fn release(&self, owner: Owner, keys: &[Key]);
     /// For each fill, whether its lease still stood; `None` if that is unknown.
     async fn fill(&self, fills: &[Fill<'_>]) -> Vec<Option<bool>>;
+    /// Notes writes of these ages that may still land.
+    async fn note_doubts(
+        &self,
+        doubts: &[(&Key, Duration)],
+        urgency: Urgency,
+    ) -> Result<(), StoreError>;
     /// Removes entries and leases, adds the keys to the filter, and tells other processes.
     async fn invalidate(&self, keys: &[Key], urgency: Urgency) -> Result<(), StoreError>;
     /// Does the same for every key, and drops the filter.

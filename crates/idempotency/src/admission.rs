@@ -9,12 +9,13 @@ use tokio::time::Instant;
 use crate::codec::Codec;
 use crate::ownership::Ownership;
 use crate::store::{Record, State, StoreError, Token};
-use crate::{Doubt, Error, Idempotency, Key, Outcome, Recover, Recovery};
+use crate::{Doubt, DoubtCause, Error, Idempotency, Key, Outcome, Recover, Recovery};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) all_or_nothing: bool,
     pub(crate) no_wait: bool,
+    pub(crate) in_steps: bool,
     pub(crate) on_doubt: OnDoubt,
 }
 
@@ -26,6 +27,7 @@ pub(crate) enum OnDoubt {
     Rerun,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost each first call an allocation")]
 pub(crate) enum Admission<T> {
     Owner(Ownership),
     Answered(Outcome<T>),
@@ -52,13 +54,14 @@ pub(crate) async fn admit<T, C: Codec<T>>(
     // Even a replay or a refusal stands for an effect, as far as the work around this is concerned.
     Sign::Acted.report();
     let mut bid = Ownership::new(idempotency, id, key.fingerprint());
+    bid.may_use_steps = options.in_steps;
     let in_the_way = within_current(bid.claim()).await.map_err(Error::Stopped)??;
     let answer = match in_the_way {
         None => None,
         Some(Record { fingerprint, state: State::Done(payload), .. })
             if fingerprint == key.fingerprint() =>
         {
-            Some(Outcome::replay(bid.idempotency.replay(codec, payload)?))
+            Some(Outcome::replayed(bid.idempotency.replay(codec, payload)?))
         }
         Some(record) => {
             before_waiting();
@@ -154,13 +157,15 @@ impl<R, C> Duplicate<'_, R, C> {
             }
             State::Done(payload) => {
                 let value = self.bid.idempotency.replay(self.codec, payload)?;
-                return Ok(Turn::Answered(Outcome::replay(value)));
+                return Ok(Turn::Answered(Outcome::replayed(value)));
             }
         };
         if !std::mem::replace(&mut self.met_doubt, true) {
             self.bid.idempotency.emit(What::InDoubt);
         }
-        if self.rerun || doubt.detail.in_steps {
+        if doubt.cause() == DoubtCause::Reopened {
+            return Err(Error::InDoubt);
+        } else if self.rerun || (doubt.detail.in_steps && self.bid.may_use_steps) {
             let how = if self.rerun { "safe_to_rerun" } else { "steps" };
             if !self.bid.take_over_to_run(doubt, Duration::ZERO).await? {
                 return Ok(Turn::Wait(Error::InProgress));

@@ -25,7 +25,8 @@ pub struct Outcome<T> {
 }
 
 impl<T> Outcome<T> {
-    pub(crate) fn replay(value: T) -> Self {
+    /// The outcome of a duplicate.
+    pub fn replayed(value: T) -> Self {
         Self { value, replayed: true, recorded: true }
     }
 }
@@ -137,6 +138,13 @@ impl<J, R, C> Call<J, R, C> {
     /// [`Claim::downstream_key`] to a service that honours it. A record in doubt is then run again.
     pub fn safe_to_rerun(self) -> Call<J, NoRecovery, C> {
         self.with_hook(OnDoubt::Rerun, NoRecovery)
+    }
+
+    /// Lets the work run in [steps](Claim::key_for_steps). A record that such work has left in doubt
+    /// is then run again. Without this it is not, since other work might repeat the steps' effects.
+    pub fn in_steps(mut self) -> Self {
+        self.options.in_steps = true;
+        self
     }
 
     /// Fails at once with [`Error::InProgress`] where it would wait for another caller.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use staunch_core::SettingError;
 use tokio::sync::SetOnce;
 
 use crate::detail::Detail;
@@ -32,6 +33,7 @@ struct Shared {
     renewal: Step,
     /// Empty, and so free, for work that never writes one.
     detail: Mutex<Option<Box<Detail>>>,
+    may_use_steps: bool,
     lost: SetOnce<()>,
     nothing_happened: AtomicBool,
 }
@@ -42,6 +44,7 @@ impl Claim {
         id: RecordId,
         renewal: Step,
         detail: Option<Box<Detail>>,
+        may_use_steps: bool,
     ) -> Self {
         let (detail, lost) = (Mutex::new(detail), SetOnce::new());
         Self(Arc::new(Shared {
@@ -49,6 +52,7 @@ impl Claim {
             id,
             renewal,
             detail,
+            may_use_steps,
             lost,
             nothing_happened: false.into(),
         }))
@@ -94,8 +98,12 @@ impl Claim {
     /// finished are replayed, and the rest carry on.
     ///
     /// # Errors
-    /// The store failed, or the record is no longer ours.
+    /// The call or the layer lacks [`in_steps`](crate::Call::in_steps), the store failed, or the
+    /// record is no longer ours.
     pub async fn key_for_steps(&self) -> Result<Key, Error> {
+        let fix = "`key_for_steps` needs `in_steps()` on the call or the layer";
+        SettingError::unless(self.0.may_use_steps, "in_steps", false, fix)
+            .map_err(Error::Setting)?;
         self.write(self.change(|detail| detail.in_steps = true)).await?;
         let key = self.0.id.key(self.0.renewal.fingerprint).ok_or(StoreError::Unreadable)?;
         Ok(key.for_steps())

@@ -123,6 +123,11 @@ impl Idempotency {
         self.0.events.name()
     }
 
+    /// Whether both have one name on the very same handle of a store.
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.store, &other.0.store) && self.0.prefix == other.0.prefix
+    }
+
     /// The records of one step of this work, under the name `NAME/STEP`. Run it with the key from
     /// [`Claim::key_for_steps`]. Its results are kept for as long as a doubt is, so that a late
     /// retry still finds them.
@@ -169,6 +174,11 @@ impl Idempotency {
     /// [`Call::all_or_nothing`].
     pub fn all_or_nothing(&self) -> Call<ByClass> {
         self.call().all_or_nothing()
+    }
+
+    /// Begins a call whose work names its steps. See [`Call::in_steps`].
+    pub fn in_steps(&self) -> Call {
+        self.call().in_steps()
     }
 
     /// Begins a call that can settle doubt. See [`Call::recover`].

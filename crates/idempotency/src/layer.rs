@@ -68,6 +68,11 @@ impl<K, J, R, C> IdempotencyLayer<K, J, R, C> {
         self
     }
 
+    /// See [`Call::in_steps`].
+    pub fn in_steps(self) -> Self {
+        Self { key: self.key, call: self.call.in_steps() }
+    }
+
     /// See [`Call::no_wait`].
     pub fn no_wait(self) -> Self {
         Self { key: self.key, call: self.call.no_wait() }

@@ -106,7 +106,7 @@ impl Idempotency {
     }
 
     /// Puts a done record back in doubt, so that it can be [resolved](Self::resolve) again, as after
-    /// a result of the wrong type. Nothing can run in between. Gives the doubt, or `None` if there
+    /// a result of the wrong type. No work and no hook runs in between. Gives the doubt, or `None` if there
     /// is no record.
     ///
     /// # Errors

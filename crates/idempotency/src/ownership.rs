@@ -37,6 +37,7 @@ pub(crate) struct Ownership {
     has_asked: bool,
     /// Whether an earlier run is still in doubt, which only a result can settle.
     pub(crate) inherits_doubt: bool,
+    pub(crate) may_use_steps: bool,
     owed: Option<Action>,
     /// What the run before this one left in the record.
     inherited: Option<Box<Detail>>,
@@ -58,6 +59,7 @@ impl Ownership {
             asked_at: Instant::now(),
             has_asked: false,
             inherits_doubt: false,
+            may_use_steps: false,
             owed: None,
             inherited: None,
             running: None,
@@ -87,7 +89,13 @@ impl Ownership {
 
     pub(crate) fn new_claim(&mut self) -> Claim {
         let renewal = self.step(Action::Renew { lease: self.idempotency.0.settings.lease });
-        Claim::new(self.idempotency.clone(), self.id.clone(), renewal, self.inherited.take())
+        Claim::new(
+            self.idempotency.clone(),
+            self.id.clone(),
+            renewal,
+            self.inherited.take(),
+            self.may_use_steps,
+        )
     }
 
     /// The record as it is now, if the run of `owner` is still in doubt.
@@ -181,8 +189,9 @@ impl Ownership {
         };
         let mut failure = failure.unwrap_or(Class::Permanent.into());
         nested.add_to(&mut failure);
-        let unharmed =
-            (all_or_nothing && !failure.may_have_taken_effect) || claim.says_nothing_happened();
+        // After a call that succeeded, the work was not one call, whatever was said of it.
+        let is_refusal = all_or_nothing && !failure.may_have_taken_effect && !nested.succeeded;
+        let unharmed = is_refusal || claim.says_nothing_happened();
         let in_doubt = !unharmed || self.inherits_doubt;
         if in_doubt {
             self.idempotency.emit(What::InDoubt);

@@ -3,16 +3,18 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, future::join, stream::FuturesUnordered};
 use staunch_core::Deadline;
-use tokio::time::{Instant, sleep};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::codec::Codec;
 use crate::ownership::Ownership;
 use crate::store::{Action, RecordId, Reply, Step, Token};
-use crate::{Call, Doubt, Error, Recover, Recovery};
+use crate::{Call, Doubt, DoubtCause, Error, Recover, Recovery};
 
 /// The bounds of the pause between two looks at the list, which is otherwise `settle_after`.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -20,6 +22,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// Few enough not to burden a system of record that has just come back.
 const HOOKS_AT_ONCE: usize = 16;
+/// A hook that takes longer goes on beside those, so that hooks which hang keep no others waiting.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 const PAGE: usize = 200;
 /// Past this many, a doubt's turn is asked of the store each time.
 const MOST_REMEMBERED: usize = 100_000;
@@ -40,40 +44,66 @@ impl<J, R: Clone, C> Call<J, R, C> {
         C: Codec<T>,
     {
         let pause = self.idempotency.0.settings.settle.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let (turns, (due, mut to_try)) = (&Semaphore::new(HOOKS_AT_ONCE), mpsc::channel(1));
         let rounds = async {
             let mut next_tries = HashMap::new();
             loop {
                 next_tries.retain(|_, at| *at > Instant::now());
-                if let Err(error) = self.round(&mut next_tries).await {
+                if let Err(error) = self.round(&mut next_tries, &due).await {
                     self.idempotency.0.events.store_failed("reconcile", error);
                 }
                 sleep(rand::random_range(pause / 2..=pause)).await;
             }
         };
-        Deadline::never().detach(rounds).await
+        let tries = async {
+            let (mut trying, mut turn) = (FuturesUnordered::new(), None);
+            loop {
+                tokio::select! {
+                    free = turns.acquire(), if turn.is_none() => turn = free.ok(),
+                    Some(doubt) = to_try.recv(), if turn.is_some() => {
+                        trying.push(self.try_in_turn(doubt, turn.take()));
+                    }
+                    Some(()) = trying.next() => {}
+                }
+            }
+        };
+        let (never, _): (_, Infallible) = Deadline::never().detach(join(rounds, tries)).await;
+        never
     }
 
-    /// `next_tries` spares the store a question about each doubt in each round.
-    async fn round<T>(
-        &self,
-        next_tries: &mut HashMap<(RecordId, Token), Instant>,
-    ) -> Result<(), Error>
+    async fn try_in_turn<T>(&self, doubt: Doubt, turn: Option<SemaphorePermit<'_>>)
     where
         R: Recover<T>,
         C: Codec<T>,
     {
+        // Each failure has been reported by the step that met it.
+        let mut trying = pin!(self.try_to_settle(doubt));
+        if timeout(LONGEST_TURN, &mut trying).await.is_err() {
+            drop(turn);
+            let _ = trying.await;
+        }
+    }
+
+    /// `next_tries` spares the store a question about each doubt in each round.
+    async fn round(
+        &self,
+        next_tries: &mut HashMap<(RecordId, Token), Instant>,
+        due: &mpsc::Sender<Doubt>,
+    ) -> Result<(), Error> {
         let (settle, mut cursor) = (self.idempotency.0.settings.settle, None);
         loop {
             let mut page = self.idempotency.in_doubt(cursor.as_deref(), PAGE).await?;
             page.items.retain(|it| {
-                it.age >= settle && !next_tries.contains_key(&(it.id.clone(), it.owner))
+                it.age >= settle
+                    && it.cause() != DoubtCause::Reopened
+                    && !next_tries.contains_key(&(it.id.clone(), it.owner))
             });
             for doubt in page.items.iter().take(MOST_REMEMBERED.saturating_sub(next_tries.len())) {
                 next_tries.insert((doubt.id.clone(), doubt.owner), Instant::now() + backoff(doubt));
             }
-            // Each failure has been reported by the step that met it.
-            let tries = stream::iter(page.items);
-            tries.for_each_concurrent(HOOKS_AT_ONCE, |it| self.try_to_settle(it).map(drop)).await;
+            for doubt in page.items {
+                let _ = due.send(doubt).await;
+            }
             cursor = page.next;
             if cursor.is_none() {
                 return Ok(());

@@ -36,6 +36,7 @@ impl From<MachineError> for Problem {
         match error {
             MachineError::Key(why) => why.into(),
             MachineError::Store(why) => why.into(),
+            MachineError::Stopped(why) => why.into(),
             _ => Stop::Idempotency(staunch_core::KeyRefusal::Misconfigured).into(),
         }
     }

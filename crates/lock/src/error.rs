@@ -11,7 +11,7 @@ pub enum Error {
     /// The lease ran out or passed to another holder.
     #[error("the lock's lease was lost")]
     Lost,
-    /// Redis could not be asked, so nothing is known of the lock.
+    /// Redis could not be asked when the wait ended, or it evicts keys.
     #[error("the lock's store failed: {0}")]
     Store(StoreError),
     /// The current deadline ended during the wait.

@@ -36,6 +36,12 @@ impl Table {
         name: &str,
         wait: Duration,
     ) -> Result<(u64, Place), Error> {
+        let place = self.enter(name, wait).await?;
+        Ok((self.next_fence(), place))
+    }
+
+    /// Waits for the name's turn.
+    pub async fn enter(self: &Arc<Self>, name: &str, wait: Duration) -> Result<Place, Error> {
         let name = Arc::<str>::from(name);
         let queue = {
             let mut state = self.0.lock();
@@ -50,7 +56,7 @@ impl Table {
             let turn = within_current(tokio::time::timeout(wait, queue.acquire_owned()));
             place.turn = turn.await?.ok().and_then(Result::ok);
         }
-        place.turn.is_some().then(|| (self.next_fence(), place)).ok_or(Error::Busy)
+        place.turn.is_some().then_some(place).ok_or(Error::Busy)
     }
 
     /// Follows the clock, so that fences also rise from one run of the program to the next.

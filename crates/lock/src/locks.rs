@@ -21,18 +21,16 @@ enum Backend {
 
 #[cfg(feature = "redis")]
 impl Locks {
-    /// Locks on Redis.
+    /// Locks on Redis. It must not evict keys, or else each acquisition is refused.
     pub fn new(redis: staunch_redis::Redis) -> Self {
-        let events = staunch_core::events::Emitter::new("lock");
-        // Outlasts a Sentinel or Cluster failover, and a dead holder blocks for no longer.
-        let lease = Duration::from_secs(30);
-        Self(Backend::Remote(Arc::new(Store {
-            redis,
-            lease,
-            replicas: 0,
-            events,
-            releases: Default::default(),
-        })))
+        Self(Backend::Remote(Arc::new(Store::new(redis))))
+    }
+
+    /// Takes a server that evicts keys. A lock that it evicts has two holders, whom only their fences
+    /// tell apart.
+    #[must_use]
+    pub fn allow_eviction(self) -> Self {
+        self.configure(|store| store.eviction = None)
     }
 
     /// How long a holder that died keeps its lock: 100 ms to a day, and 30 s by default. A live
@@ -66,7 +64,7 @@ impl Locks {
 }
 
 impl Locks {
-    /// Locks that only this value and its clones share. Waiters get their turns in order.
+    /// Locks that only this value and its clones share.
     pub fn in_process() -> Self {
         Self(Backend::Local(Arc::default()))
     }
@@ -77,7 +75,7 @@ impl Locks {
     }
 
     /// Takes the lock, waiting up to `wait` for it, within the current [`Deadline`]. A name is any
-    /// text of 1 to 1,024 bytes. The lock is not reentrant.
+    /// text of 1 to 1,024 bytes. Waiters get their turns in order. The lock is not reentrant.
     ///
     /// # Cancel safety
     /// If this future is dropped, a lock that it won is released in the background.
@@ -104,7 +102,8 @@ impl Locks {
     /// Acquires the lock, runs `work` with its fence, and releases it.
     ///
     /// If the lease is lost, `work` is dropped at the await it has reached and the error is
-    /// [`Error::Lost`]. So it is if the release finds the lock gone, though the work has finished.
+    /// [`Error::Lost`]. So it is, though the work has finished, if the release finds the lock gone,
+    /// or Redis cannot confirm it before the lease or the current deadline ends.
     pub async fn run<F: Future>(
         &self,
         name: &str,
@@ -118,10 +117,10 @@ impl Locks {
             () = until_lost(&guard) => return Err(Error::Lost),
             output = work(guard.fence()) => output,
         };
-        match guard.release().await {
-            Err(Error::Lost) => Err(Error::Lost),
-            // A release that fails goes on in the background.
-            _ => Ok(output),
+        match guard.hold {
+            Hold::Local { .. } => Ok(output),
+            #[cfg(feature = "redis")]
+            Hold::Remote(claim) => claim.release_for_sure().await.map(|()| output),
         }
     }
 }

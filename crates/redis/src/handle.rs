@@ -165,12 +165,6 @@ impl Redis {
         self.0.link.generation() + self.0.replicated_link.generation()
     }
 
-    /// How many calls this handle may have sent a second time. A step that leaves no trace cannot
-    /// recognise its repeat, but its caller can see whether this number moved meanwhile.
-    pub fn resends(&self) -> u64 {
-        self.0.link.lost_replies().unwrap_or(0)
-    }
-
     /// Sends a plain command. It must be safe to send twice, and must not block.
     pub async fn command<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Error> {
         let _pending = self.0.pending_calls.take(None)?;

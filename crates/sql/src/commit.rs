@@ -6,12 +6,16 @@
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::FutureExt;
-use staunch_core::{Class, Deadline, deadline::within_current, nested::Sign};
+use staunch_core::{
+    Class, Deadline,
+    deadline::within_current,
+    nested::{Ending, OpenTransaction, Sign},
+};
 use staunch_store::background;
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
 use crate::{
-    Backend, Database, Fault, Transaction, backend::Receipt, connection::Borrowed, failure,
+    Backend, Database, Fault, Transaction, connection::Borrowed, failure, text::Effects,
     transaction::Hook,
 };
 
@@ -21,7 +25,8 @@ impl<DB: Backend> Transaction<DB> {
     /// Commits, then waits for the hooks while the current deadline lasts.
     ///
     /// # Errors
-    /// Only [`Fault::Uncertain`] leaves any doubt. After every other error, nothing was committed.
+    /// Only [`Fault::Uncertain`] and [`Fault::Ended`] leave any doubt. After every other error,
+    /// nothing was committed.
     ///
     /// # Cancel safety
     /// If COMMIT has been sent, it and the hooks go on without the caller.
@@ -32,24 +37,20 @@ impl<DB: Backend> Transaction<DB> {
 
     /// Ends stage 1. There is no await after COMMIT is handed to its task.
     pub(crate) async fn send_commit(&mut self) -> sqlx::Result<Sent> {
-        let mut receipt = None;
         if self.has_begun() || self.aborted {
-            let deadline = self.deadline.clone();
-            let checked =
-                deadline.run(async { DB::before_commit(self.ready().await?.get()).await });
-            let checked = checked.await;
-            receipt = self.answered(checked)?;
+            let prepared = self.deadline.clone().run(self.prepare_commit()).await;
+            self.answered(prepared)?;
         } else if self.hooks.is_empty() {
             return Ok(Sent(None));
         }
         self.handed_over = true;
         Sign::Acted.report();
         let (database, borrowed) = (self.database.clone(), self.borrowed.take());
-        let hooks = std::mem::take(&mut self.hooks);
+        let (hooks, mut open) = (std::mem::take(&mut self.hooks), self.open.take());
         let (tell, outcome) = oneshot::channel();
         let task = background::spawn(async move {
             let result = match borrowed {
-                Some(borrowed) => commit(&database, borrowed, receipt).await,
+                Some(borrowed) => commit(&database, borrowed).await,
                 None => Ok(()),
             };
             let in_doubt = result.as_ref().err().and_then(Fault::of) == Some(Fault::Uncertain);
@@ -60,6 +61,9 @@ impl<DB: Backend> Transaction<DB> {
                 _ => "rolled_back",
             });
             let _ = tell.send(result);
+            if let Some(open) = open.as_mut().filter(|_| committed || in_doubt) {
+                open.end(if committed { Ending::Committed } else { Ending::Unknown }).await;
+            }
             for Hook { work, even_in_doubt } in hooks {
                 if committed || (in_doubt && even_in_doubt) {
                     let hook = AssertUnwindSafe(work.into_inner()).catch_unwind();
@@ -73,6 +77,18 @@ impl<DB: Backend> Transaction<DB> {
             }
         });
         Ok(Sent(Some((outcome, task))))
+    }
+
+    async fn prepare_commit(&mut self) -> sqlx::Result<()> {
+        let may_have_written = self.open.as_ref().is_some_and(OpenTransaction::may_have_written);
+        let open_claims = self.open_claims;
+        let borrowed = self.ready(Effects::default()).await?;
+        if open_claims > 0 {
+            return Err(Fault::OpenClaim.into());
+        } else if may_have_written && borrowed.receipt.is_none() {
+            borrowed.receipt = borrowed.ask(DB::receipt).await?;
+        }
+        Ok(())
     }
 }
 
@@ -103,9 +119,10 @@ impl Hooks {
 async fn commit<DB: Backend>(
     database: &Database<DB>,
     mut borrowed: Borrowed<DB>,
-    receipt: Option<Receipt>,
 ) -> sqlx::Result<()> {
-    match timeout(database.commit_timeout, borrowed.commit()).await {
+    let receipt = borrowed.receipt.take();
+    let limit = if DB::IS_EMBEDDED { Duration::MAX } else { database.commit_timeout };
+    match timeout(limit, borrowed.commit()).await {
         Ok(Ok(())) => {
             borrowed.release();
             return Ok(());
@@ -114,12 +131,12 @@ async fn commit<DB: Backend>(
             return Err(error);
         }
         // Closing frees a place in the pool to ask from, and ends a transaction that never saw COMMIT.
-        Ok(Err(_)) | Err(_) => borrowed.close(),
+        failed => borrowed.close(failed.is_err()),
     }
     let committed = match &receipt {
         _ if database.mode.read_only => Some(false),
         Some(receipt) => {
-            let (server, limit) = (&database.primary, database.commit_timeout);
+            let server = &database.primary;
             let ask = || async {
                 let answer = timeout(limit, DB::committed(&server.connections, receipt)).await;
                 answer.unwrap_or(Err(sqlx::Error::PoolTimedOut))

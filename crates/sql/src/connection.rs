@@ -5,120 +5,138 @@ use std::time::Duration;
 use sqlx::{AssertSqlSafe, Connection, Executor, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
 use staunch_breaker::Permit;
-use staunch_core::{Deadline, Failure, gate::Verdict};
+use staunch_core::{
+    Deadline, Failure,
+    gate::Verdict,
+    nested::{OpenTransaction, View},
+};
 use staunch_store::{HeldConnection, background};
 use tokio::time::timeout;
 
 use crate::{
     Backend, Database, Isolation,
-    backend::{Mode, limit_statements},
+    backend::{Mode, Receipt},
     database::Server,
+    limit::StatementLimit,
+    replica,
+    text::Effects,
 };
 
 /// How long a rollback may take before its connection is closed instead.
-const CLEAN_UP: Duration = Duration::from_secs(5);
-/// How long a replica has to give a connection before the primary is asked.
-const REPLICA_WAIT: Duration = Duration::from_secs(1);
-/// A statement may outlive its deadline on the server by this, or by a tenth of the time left.
-const SLACK: Duration = Duration::from_millis(20);
+const CLEAN_UP: Duration = Duration::from_secs(2);
 
 /// A connection inside a transaction. Dropping it rolls back in the background.
 pub(crate) struct Borrowed<DB: Backend> {
     dirty: Dirty<DB>,
-    /// What the server was last told, where `Some(None)` is no limit and `None` is not known.
-    limit: Option<Option<Duration>>,
-    /// Whether the transaction has ever replaced the server's own limit.
-    limited: bool,
-    own_limit: Option<Duration>,
+    pub limit: StatementLimit,
+    pub receipt: Option<Receipt>,
+    /// How deep sqlx takes the transaction to be. Its own BEGIN gives no rows, so a transaction that
+    /// got its receipt with its BEGIN is unknown to sqlx until its connection is lent.
+    depth: usize,
     /// A call through the replica's breaker, which the first statement finishes.
-    permit: Option<Permit>,
+    pub permit: Option<Permit>,
 }
 
 /// A connection that is closed if dropped, so that the pool never sees it in mid-transaction.
 struct Dirty<DB: Backend> {
     connection: Option<HeldConnection<DB>>,
+    began_by_hand: bool,
     reset: Option<&'static str>,
 }
 
 impl<DB: Backend> Borrowed<DB> {
-    /// Borrows a connection and begins, from the replica if it suits and answers.
+    /// Borrows a connection and begins, for a first statement with these effects.
     /// It expects to be cut off when the current deadline ends.
-    pub async fn open(database: &Database<DB>) -> sqlx::Result<Self> {
-        let mode = database.mode;
-        // A standby refuses serialisable transactions.
-        if mode.read_only
-            && mode.isolation != Some(Isolation::Serializable)
-            && let Some((replica, circuit)) = &database.replica
-            && let Ok(mut permit) = circuit.permit()
-        {
-            let half = Deadline::current().remaining().map_or(REPLICA_WAIT, |left| left / 2);
-            if let Ok(Ok(mut open)) = timeout(half.min(REPLICA_WAIT), Self::on(replica, mode)).await
-            {
-                open.permit = Some(permit);
-                return Ok(open);
-            }
-            permit.finish(Verdict::Unhealthy);
-        }
-        Self::on(&database.primary, mode).await
-    }
-
-    async fn on(server: &Server<DB>, mode: Mode) -> sqlx::Result<Self> {
-        let connection = Some(server.connections.acquire().await?);
-        let dirty = Dirty { connection, reset: DB::AFTER_READ_ONLY.filter(|_| mode.read_only) };
-        let mut this = Self { dirty, limit: None, limited: false, own_limit: None, permit: None };
-        // Not `get_or_try_init`, under which one stalled connection would hold up all the others.
-        this.own_limit = match server.own_limit.get() {
-            Some(known) => *known,
+    pub async fn open(
+        database: &Database<DB>,
+        first: Effects,
+    ) -> sqlx::Result<(Self, OpenTransaction)> {
+        let (borrowed, view) = match replica::open(database).await {
+            Some(on_replica) => on_replica,
             None => {
-                let learnt = DB::own_limit(this.get()).await?;
-                let _ = server.own_limit.set(learnt);
-                learnt
+                let connection = database.primary.connections.acquire().await?;
+                Self::begin(&database.primary, connection, database.mode, first).await?
             }
         };
-        let mut sql = DB::begin(mode);
-        if let Some(limit) = this.new_limit() {
-            sql = format!("{sql}; {limit}");
-        }
-        DB::TransactionManager::begin(this.get(), Some(AssertSqlSafe(sql).into_sql_str())).await?;
-        Ok(this)
+        Ok((borrowed, OpenTransaction::begin(view)))
     }
 
-    pub fn get(&mut self) -> &mut DB::Connection {
+    pub async fn begin(
+        server: &Server<DB>,
+        connection: HeldConnection<DB>,
+        mode: Mode,
+        first: Effects,
+    ) -> sqlx::Result<(Self, View)> {
+        // A write gets an ID anyway, so asking for it now saves a round trip at the commit.
+        let by_hand = DB::GIVES_RECEIPTS && first.begins_with_write && !mode.read_only;
+        let (silence, reset) =
+            (connection.silence(), DB::AFTER_READ_ONLY.filter(|_| mode.read_only));
+        let dirty = Dirty { connection: Some(connection), began_by_hand: by_hand, reset };
+        let (limit, depth) = (StatementLimit::new(None), usize::from(!by_hand));
+        let mut this = Self { dirty, limit, receipt: None, depth, permit: None };
+        let begin = async {
+            // Not `get_or_try_init`, under which one stalled connection would hold up all the others.
+            let defaults = match server.defaults.get() {
+                Some(known) => *known,
+                None => DB::defaults(this.get()).await?,
+            };
+            let _ = server.defaults.set(defaults);
+            this.limit = StatementLimit::new(defaults.limit);
+            let mut sql = DB::begin(mode, defaults);
+            sql.extend(this.new_limit().map(|limit| format!("; {limit}")));
+            if by_hand {
+                this.receipt = DB::begin_with_receipt(this.get(), sql).await?;
+            } else {
+                DB::TransactionManager::begin(this.get(), Some(AssertSqlSafe(sql).into_sql_str()))
+                    .await?;
+            }
+            Ok(mode.isolation.unwrap_or(defaults.isolation))
+        };
+        let isolation = unless_silent(silence, begin).await?;
+        this.held().note_begun();
+        // SQLite's writer has the only lock, so nothing can commit meanwhile.
+        let is_latest =
+            if DB::IS_EMBEDDED { !mode.read_only } else { isolation == Isolation::ReadCommitted };
+        Ok((this, if is_latest { View::Latest } else { View::Snapshot }))
+    }
+
+    pub fn held(&mut self) -> &mut HeldConnection<DB> {
         self.dirty.connection.as_mut().expect("only a method that consumes `self` takes it")
     }
 
+    pub fn get(&mut self) -> &mut DB::Connection {
+        self.held()
+    }
+
+    /// Makes a request, and fails if the connection turns out to be silent.
+    pub fn ask<'a, T, F: Future<Output = sqlx::Result<T>>>(
+        &'a mut self,
+        request: impl FnOnce(&'a mut DB::Connection) -> F,
+    ) -> impl Future<Output = sqlx::Result<T>> {
+        unless_silent(self.held().silence(), request(self.get()))
+    }
+
     pub async fn send(&mut self, sql: String) -> sqlx::Result<()> {
-        DB::executor(self.get()).execute(AssertSqlSafe(sql)).await.map(drop)
+        self.ask(|it| DB::executor(it).execute(AssertSqlSafe(sql))).await.map(drop)
     }
 
     /// The SQL that brings the server's limit in line with the current deadline, if it has drifted.
-    /// The server counts from the start of each statement, so an old limit grows too long.
     pub fn new_limit(&mut self) -> Option<String> {
-        let left = Deadline::current().remaining().filter(|_| DB::LIMITS_STATEMENTS);
-        let wanted = [left, self.own_limit].into_iter().flatten().min();
-        let told = if self.limited { self.limit } else { Some(self.own_limit) };
-        let serves = match (told, wanted) {
-            (Some(Some(told)), Some(wanted)) => {
-                told >= wanted && told - wanted <= SLACK.max(wanted / 10)
-            }
-            (told, wanted) => told == Some(wanted),
-        };
-        if serves {
-            return None;
-        }
-        (self.limit, self.limited) = (Some(wanted), true);
-        Some(limit_statements(wanted))
+        self.limit.update(Deadline::current().remaining().filter(|_| !DB::IS_EMBEDDED))
     }
 
-    /// Rolling back to a savepoint also undoes the limits that were set after it.
-    pub fn forget_limit(&mut self) {
-        self.limit = None;
+    /// Makes sure that sqlx knows of the transaction, so that one nested in it is a savepoint.
+    pub async fn prepare_to_lend(&mut self) -> sqlx::Result<()> {
+        if std::mem::replace(&mut self.depth, 1) == 0 {
+            self.ask(|it| DB::TransactionManager::begin(it, Some("SELECT".into_sql_str()))).await?;
+        }
+        Ok(())
     }
 
     /// Whether sqlx has this transaction, and no other, open. A nested sqlx transaction that is
     /// dropped while it begins rolls back the outer one too.
     pub fn is_intact(&mut self) -> bool {
-        DB::TransactionManager::get_transaction_depth(self.get()) == 1
+        DB::TransactionManager::get_transaction_depth(self.get()) == self.depth
     }
 
     /// Tells the replica's breaker how the first statement went.
@@ -129,7 +147,10 @@ impl<DB: Backend> Borrowed<DB> {
     }
 
     pub async fn commit(&mut self) -> sqlx::Result<()> {
-        DB::TransactionManager::commit(self.get()).await
+        match self.depth {
+            0 => DB::executor(self.get()).execute("COMMIT").await.map(drop),
+            _ => DB::TransactionManager::commit(self.get()).await,
+        }
     }
 
     /// Gives back a connection whose transaction has committed.
@@ -139,14 +160,10 @@ impl<DB: Backend> Borrowed<DB> {
         }
     }
 
-    /// The server is no longer the primary, so the pool is to make new connections.
-    pub fn leave_server(&mut self) {
-        self.dirty.connection.iter_mut().for_each(HeldConnection::leave_server);
-    }
-
     /// Closes the connection, which ends its transaction as soon as the server notices.
-    pub fn close(mut self) {
-        drop(self.take());
+    pub fn close(mut self, is_unanswered: bool) {
+        let close = if is_unanswered { HeldConnection::abandon } else { HeldConnection::close };
+        self.dirty.connection.take().into_iter().for_each(close);
     }
 
     /// Starts the rollback. The future only waits for it.
@@ -156,7 +173,18 @@ impl<DB: Backend> Borrowed<DB> {
     }
 
     fn take(&mut self) -> Dirty<DB> {
-        Dirty { connection: self.dirty.connection.take(), reset: self.dirty.reset }
+        Dirty { connection: self.dirty.connection.take(), ..self.dirty }
+    }
+}
+
+pub(crate) async fn unless_silent<T>(
+    silence: impl Future<Output = sqlx::Error>,
+    reply: impl Future<Output = sqlx::Result<T>>,
+) -> sqlx::Result<T> {
+    tokio::select! {
+        biased;
+        reply = reply => reply,
+        error = silence => Err(error),
     }
 }
 
@@ -175,23 +203,33 @@ impl<DB: Backend> Dirty<DB> {
         let Some(connection) = &mut self.connection else { return };
         let cleaning = async {
             // The first try may only read the error of a statement that was dropped.
-            if roll_back::<DB>(connection).await.is_err() {
-                roll_back::<DB>(connection).await?;
+            if roll_back::<DB>(connection, self.began_by_hand).await.is_err() {
+                roll_back::<DB>(connection, self.began_by_hand).await?;
             }
             if let Some(reset) = self.reset {
                 DB::executor(connection).execute(reset).await?;
             }
             Ok::<_, sqlx::Error>(())
         };
-        if let Ok(Ok(())) = timeout(CLEAN_UP, cleaning).await {
-            self.connection = None;
+        match timeout(if DB::IS_EMBEDDED { Duration::MAX } else { CLEAN_UP }, cleaning).await {
+            Ok(Ok(())) => self.connection = None,
+            Ok(Err(_)) => {}
+            Err(_) => self.connection.take().into_iter().for_each(HeldConnection::abandon),
         }
     }
 }
 
-async fn roll_back<DB: Backend>(connection: &mut DB::Connection) -> sqlx::Result<()> {
+async fn roll_back<DB: Backend>(
+    connection: &mut DB::Connection,
+    by_hand: bool,
+) -> sqlx::Result<()> {
     // Waits out whatever was dropped in flight, which may be the BEGIN itself.
     connection.ping().await?;
+    if connection.is_in_transaction() {
+        DB::reopen_if_ended(connection).await;
+    } else if by_hand {
+        DB::executor(connection).execute("ROLLBACK").await?;
+    }
     while connection.is_in_transaction() {
         DB::TransactionManager::rollback(connection).await?;
     }

@@ -1,14 +1,20 @@
 //! The handle that transactions begin from.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
 use staunch_core::events::{Emitter, Event, What};
 use staunch_store::{Backlog, Connections};
-use tokio::sync::OnceCell;
 
-use crate::{Backend, Transaction, backend::Mode};
+use crate::{
+    Backend, Transaction,
+    backend::{Defaults, Mode},
+};
 
 /// How much of other transactions' work a transaction can see. SQLite is always serialisable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +42,7 @@ pub struct Database<DB: Backend> {
 
 pub(crate) struct Server<DB: Backend> {
     pub connections: Connections<DB>,
-    /// The server's own limit on a statement, which a deadline must not lengthen.
-    pub own_limit: OnceCell<Option<Duration>>,
+    pub defaults: OnceLock<Defaults>,
     /// The questions about commits whose replies were lost.
     pub lost_commits: Backlog,
 }
@@ -46,7 +51,7 @@ impl<DB: Backend> Server<DB> {
     fn new(pool: Pool<DB>) -> Arc<Self> {
         Arc::new(Self {
             connections: DB::connections(pool),
-            own_limit: OnceCell::new(),
+            defaults: OnceLock::new(),
             lost_commits: Backlog::default(),
         })
     }
@@ -95,7 +100,8 @@ impl<DB: Backend> Database<DB> {
     }
 
     /// How long to wait for the reply to COMMIT, before asking the server what became of it, for
-    /// up to three times as long. The default is 5 s, and the least is 1 ms.
+    /// up to three times as long. The default is 5 s, and the least is 1 ms. SQLite always answers,
+    /// so it is waited for.
     #[must_use]
     pub fn commit_timeout(self, timeout: Duration) -> Self {
         Self { commit_timeout: timeout.max(Duration::from_millis(1)), ..self }

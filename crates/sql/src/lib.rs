@@ -28,8 +28,13 @@ mod connection;
 mod database;
 mod error;
 mod executor;
+mod limit;
+#[cfg(all(feature = "idempotency", feature = "postgres"))]
+mod once;
+mod replica;
 mod run;
 mod savepoint;
+mod text;
 mod transaction;
 
 pub use backend::Backend;
@@ -37,4 +42,5 @@ pub use database::{Database, Isolation};
 pub use error::{Errors, Fault, failure};
 pub use run::Lent;
 pub use savepoint::Savepoint;
+pub use staunch_store::AnyTransaction;
 pub use transaction::Transaction;

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use staunch_core::{Class, Classifier, Error, Failure, NestedCalls, Stop};
+use staunch_core::{Class, Classifier, Error, Failure, NestedCalls, Stop, nested::Load};
 use staunch_policy::Policy;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -25,15 +25,15 @@ impl<DB: Backend> Database<DB> {
     /// transaction itself knows which statement failed and how. Any other error is final.
     ///
     /// # Errors
-    /// `may_have_taken_effect()` is true only if COMMIT was sent and its outcome is unknown. That
-    /// is never retried.
+    /// `may_have_taken_effect()` is true only if COMMIT was sent and its outcome is unknown, or if
+    /// `work` ended the transaction itself. Neither is retried.
     ///
     /// # Cancel safety
     /// As for [`Transaction::commit`].
     pub fn run<T, E, F, Fut>(
         &self,
         policy: &Policy,
-        mut work: F,
+        work: F,
     ) -> impl Future<Output = Result<T, Error<E>>> + Send
     where
         F: FnMut(Lent<DB>) -> Fut + Send,
@@ -41,7 +41,21 @@ impl<DB: Backend> Database<DB> {
         T: Send,
         E: From<sqlx::Error> + Send,
     {
-        let mut attempts = policy.classify(AsFound).attempts();
+        self.retry(policy, false, work)
+    }
+
+    pub(crate) fn retry<T, E, Fut>(
+        &self,
+        policy: &Policy,
+        is_idempotent: bool,
+        mut work: impl FnMut(Lent<DB>) -> Fut + Send,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        Fut: Future<Output = Result<T, E>> + Send,
+        T: Send,
+        E: From<sqlx::Error> + Send,
+    {
+        let mut attempts = policy.classify(AsFound).idempotent_if(is_idempotent).attempts();
         async move {
             let mut in_doubt = false;
             let attempting = async {
@@ -70,7 +84,9 @@ impl<DB: Backend> Database<DB> {
                     ..
                 }) if in_doubt => Err(Error::failed(error, failure)),
                 Err(mut error) => {
-                    if let Error::Stopped { failure, .. } = &mut error {
+                    if let Error::Stopped { failure, .. } | Error::Failed { failure, .. } =
+                        &mut error
+                    {
                         failure.may_have_taken_effect = in_doubt;
                     }
                     Err(error.map(|(error, _)| error))
@@ -85,19 +101,20 @@ impl<DB: Backend> Database<DB> {
         in_doubt: &mut bool,
     ) -> Result<Committed<T>, (E, Failure)> {
         let home = Arc::new(Mutex::new(self.begin()));
-        let result = work(Lent(home.clone().lock_owned().await)).await;
+        let doubt = DoubtIfEnded { home: &home, in_doubt };
+        let lent = Lent(home.clone().lock_owned().await);
+        let (result, of_shared_load) = Load::catch_shared_failure(work(lent)).await;
         let permanent = Failure::from(Class::Permanent);
         let (value, mut tx) = match (result, home.try_lock()) {
             (Ok(value), Ok(tx)) => (value, tx),
-            (Err(error), tx) => {
-                let seen = |tx: tokio::sync::MutexGuard<'_, Transaction<DB>>| {
-                    tx.cause.or((!tx.has_begun()).then(|| permanent.local()))
-                };
-                return Err((error, tx.ok().and_then(seen).unwrap_or(permanent)));
-            }
-            (Ok(_), Err(_)) => {
-                let kept = "the transaction was still in use when its closure returned";
-                return Err((sqlx::Error::InvalidArgument(kept.into()).into(), permanent));
+            (Ok(_), Err(_)) => return Err((still_in_use().into(), permanent)),
+            (Err(error), Err(_)) => return Err((error, permanent)),
+            (Err(error), Ok(mut tx)) => {
+                // If the server cannot say, the transaction is taken to be whole.
+                let _ = tx.deadline.clone().run(tx.check()).await;
+                let unused = (!tx.has_begun()).then(|| permanent.local());
+                let cause = tx.cause.or(of_shared_load).filter(|_| !tx.ended);
+                return Err((error, cause.or(unused).unwrap_or(permanent)));
             }
         };
         // A conflict that `work` dealt with is no reason to repeat it.
@@ -107,13 +124,31 @@ impl<DB: Backend> Database<DB> {
         let begun = tx.has_begun();
         let sent = tx.send_commit().await;
         let sent = sent.map_err(|error| (error.into(), tx.cause.unwrap_or(permanent)))?;
-        *in_doubt = true;
+        let was_in_doubt = std::mem::replace(doubt.in_doubt, true);
         let hooks = sent.outcome().await.map_err(|error| {
-            *in_doubt = Fault::of(&error) == Some(Fault::Uncertain);
+            *doubt.in_doubt = was_in_doubt || Fault::of(&error) == Some(Fault::Uncertain);
             let failure = failure(&error);
             (error.into(), failure)
         })?;
         Ok(Committed { value, hooks, begun })
+    }
+}
+
+pub(crate) fn still_in_use() -> sqlx::Error {
+    sqlx::Error::InvalidArgument(
+        "the transaction was still in use when its closure returned".into(),
+    )
+}
+
+/// However an attempt ends, a COMMIT of the work's own may have taken effect.
+struct DoubtIfEnded<'a, DB: Backend> {
+    home: &'a Mutex<Transaction<DB>>,
+    in_doubt: &'a mut bool,
+}
+
+impl<DB: Backend> Drop for DoubtIfEnded<'_, DB> {
+    fn drop(&mut self) {
+        *self.in_doubt |= self.home.try_lock().is_ok_and(|tx| tx.ended);
     }
 }
 
@@ -134,6 +169,14 @@ impl<T, E> Classifier<Committed<T>, (E, Failure)> for AsFound {
 
     fn reached_service(&self, committed: &Committed<T>) -> bool {
         committed.begun
+    }
+}
+
+impl<DB: Backend> Lent<DB> {
+    /// Where the transaction is once this has been dropped.
+    #[cfg(all(feature = "idempotency", feature = "postgres"))]
+    pub(crate) fn home(&self) -> Arc<Mutex<Transaction<DB>>> {
+        OwnedMutexGuard::mutex(&self.0).clone()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::{Backend, Transaction};
+use crate::{Backend, Transaction, text::Effects};
 
 /// A part of a transaction that can fail alone. `&mut savepoint` is a sqlx executor, and it has the
 /// transaction's methods, so savepoints nest. Dropping it rolls back to where it began.
@@ -12,6 +12,7 @@ pub struct Savepoint<'t, DB: Backend> {
     tx: &'t mut Transaction<DB>,
     number: u64,
     earlier_hooks: usize,
+    earlier_claims: i32,
     ended: bool,
 }
 
@@ -21,11 +22,21 @@ impl<DB: Backend> Transaction<DB> {
         self.savepoints += 1;
         let (number, earlier_hooks) = (self.savepoints, self.hooks.len());
         self.send(format!("SAVEPOINT staunch_{number}")).await?;
-        Ok(Savepoint { tx: self, number, earlier_hooks, ended: false })
+        Ok(Savepoint {
+            earlier_claims: self.open_claims,
+            tx: self,
+            number,
+            earlier_hooks,
+            ended: false,
+        })
     }
 
     async fn send(&mut self, sql: String) -> sqlx::Result<()> {
-        let sent = self.deadline.clone().run(async { self.ready().await?.send(sql).await }).await;
+        let sent = self
+            .deadline
+            .clone()
+            .run(async { self.ready(Effects::default()).await?.send(sql).await })
+            .await;
         self.answered(sent)
     }
 }
@@ -42,12 +53,15 @@ impl<DB: Backend> Savepoint<'_, DB> {
     pub async fn rollback(mut self) -> sqlx::Result<()> {
         self.rewind();
         self.ended = true;
-        self.tx.connection().await.map(drop)
+        let ready = self.tx.deadline.clone().run(self.tx.ready(Effects::default())).await;
+        let ready = ready.map(|ready| ready.map(drop));
+        self.tx.answered(ready)
     }
 
     fn rewind(&mut self) {
         self.tx.rewind = Some(self.number);
         self.tx.hooks.truncate(self.earlier_hooks);
+        self.tx.open_claims = self.earlier_claims;
     }
 }
 

@@ -4,13 +4,19 @@ use std::fmt;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Execute, Executor, Pool};
-use staunch_core::{Class, Deadline, Failure, Stop, deadline::within_current};
-use staunch_store::sqlstate::is_read_only;
+use staunch_core::{
+    Class, Deadline, Failure, Stop,
+    deadline::within_current,
+    nested::{Ending, Load, OpenTransaction},
+};
+use staunch_store::{background, sqlstate::is_read_only};
 
 use crate::{
     Backend, Database, Fault,
+    backend::Checked,
     connection::Borrowed,
     error::{failure_before_commit, stopped},
+    text::Effects,
 };
 
 /// A transaction that borrows a connection at its first statement. `&mut tx` is a sqlx executor.
@@ -29,8 +35,13 @@ pub struct Transaction<DB: Backend> {
     pub(crate) aborted: bool,
     /// The failure since the last statement that succeeded, which tells the runner what to do.
     pub(crate) cause: Option<Failure>,
-    /// Whether the real connection has been lent since the last statement.
-    lent: bool,
+    /// How caches see it, once it has begun.
+    pub(crate) open: Option<OpenTransaction>,
+    /// Whether a statement of the user's has ended it, or is about to.
+    pub(crate) ended: bool,
+    /// Whether something has run that only the server can tell of, as on a connection that was lent.
+    needs_check: bool,
+    pub(crate) open_claims: i32,
     pub(crate) savepoints: u64,
     /// The savepoint to roll back to before anything else is sent.
     pub(crate) rewind: Option<u64>,
@@ -53,7 +64,10 @@ impl<DB: Backend> Transaction<DB> {
             borrowed: None,
             aborted: false,
             cause: None,
-            lent: false,
+            open: None,
+            ended: false,
+            needs_check: false,
+            open_claims: 0,
             savepoints: 0,
             rewind: None,
             hooks: Vec::new(),
@@ -77,9 +91,10 @@ impl<DB: Backend> Transaction<DB> {
     /// [`note`](Self::note) if [`Database::run`] is to retry them.
     pub async fn connection(&mut self) -> sqlx::Result<&mut DB::Connection> {
         let deadline = self.deadline.clone();
-        let ready = deadline.run(self.ready()).await.map(|ready| ready.map(drop));
+        let ready =
+            deadline.run(async { self.ready(Effects::UNSEEN).await?.prepare_to_lend().await });
+        let ready = ready.await;
         self.answered(ready)?;
-        self.lent = true;
         self.borrowed.as_mut().map(Borrowed::get).ok_or_else(|| Fault::Aborted.into())
     }
 
@@ -105,9 +120,16 @@ impl<DB: Backend> Transaction<DB> {
         }
         if is_read_only(&error) && !self.database.mode.read_only {
             // The primary has been demoted, and a new connection may find its successor.
-            self.borrowed.iter_mut().for_each(Borrowed::leave_server);
+            self.borrowed.iter_mut().for_each(|it| it.held().leave_server());
             self.cause = Some(Class::Transient.into());
         }
+        // staunch's own faults are about this transaction, and not about the database.
+        let failure = failure_before_commit(&error);
+        Load::note_statement(Some(if Fault::of(&error).is_some() {
+            failure.local()
+        } else {
+            failure
+        }));
         error
     }
 
@@ -132,37 +154,83 @@ impl<DB: Backend> Transaction<DB> {
     pub async fn rollback(mut self) -> sqlx::Result<()> {
         if let Some(borrowed) = self.borrowed.take() {
             self.handed_over = true;
-            self.database.report("rolled_back");
+            self.database.report(if self.ended { "uncertain" } else { "rolled_back" });
             let _ = within_current(borrowed.roll_back()).await;
         }
         Ok(())
     }
 
-    /// Does all that must come before a statement. The transaction is then aborted until
-    /// [`answered`](Self::answered). Call it under the transaction's deadline.
-    pub(crate) async fn ready(&mut self) -> sqlx::Result<&mut Borrowed<DB>> {
+    /// Does all that must come before a statement with these effects. The transaction is then aborted
+    /// until [`answered`](Self::answered). Call it under the transaction's deadline.
+    pub(crate) async fn ready(&mut self, next: Effects) -> sqlx::Result<&mut Borrowed<DB>> {
         let mut aborted = std::mem::replace(&mut self.aborted, true);
-        if let (Some(savepoint), Some(borrowed)) = (self.rewind.take(), &mut self.borrowed) {
-            borrowed.forget_limit();
+        if !self.ended
+            && let (Some(savepoint), Some(borrowed)) = (self.rewind.take(), &mut self.borrowed)
+        {
+            borrowed.limit.forget();
             let name = format!("SAVEPOINT staunch_{savepoint}");
             borrowed.send(format!("ROLLBACK TO {name}; RELEASE {name}")).await?;
             aborted = false;
         }
-        if aborted || self.borrowed.as_mut().is_some_and(|borrowed| !borrowed.is_intact()) {
+        aborted |= self.borrowed.as_mut().is_some_and(|borrowed| !borrowed.is_intact());
+        if !aborted {
+            self.check().await?;
+        }
+        if self.ended {
+            return Err(Fault::Ended.into());
+        } else if aborted {
             return Err(Fault::Aborted.into());
         }
-        match &mut self.borrowed {
+        let borrowed = match &mut self.borrowed {
             Some(borrowed) => {
-                if std::mem::take(&mut self.lent) && !DB::is_still_open(borrowed.get()).await {
-                    return Err(Fault::Aborted.into());
-                }
                 if let Some(limit) = borrowed.new_limit() {
                     borrowed.send(limit).await?;
                 }
-                Ok(borrowed)
+                borrowed
             }
-            none => Ok(none.insert(Borrowed::open(&self.database).await?)),
+            none => {
+                let (borrowed, open) = Borrowed::open(&self.database, next).await?;
+                self.open = Some(open);
+                none.insert(borrowed)
+            }
+        };
+        (self.ended, self.needs_check) = (next.ends_transaction, next.may_set_limit);
+        if let Some(open) = &mut self.open {
+            if next.may_set_isolation {
+                open.keep_snapshot();
+            }
+            let may_write = next.may_write || (next.calls_function && !DB::IS_EMBEDDED);
+            open.note_use(may_write && !self.database.mode.read_only, next == Effects::UNSEEN);
         }
+        Ok(borrowed)
+    }
+
+    /// Asks the server what the statements that were not seen have done, if there were any.
+    pub(crate) async fn check(&mut self) -> sqlx::Result<()> {
+        if let (true, false, Some(borrowed)) = (self.needs_check, self.ended, &mut self.borrowed) {
+            match borrowed.ask(DB::check).await? {
+                Checked::Ended => self.ended = true,
+                Checked::Open(limit) => borrowed.limit.found(limit),
+            }
+            self.needs_check = false;
+        }
+        Ok(())
+    }
+
+    /// A cache may share what its loader has read only if the transaction has not written.
+    pub(crate) async fn learn_whether_written(&mut self) -> sqlx::Result<()> {
+        if let (Some(open), Some(borrowed)) = (&mut self.open, &mut self.borrowed)
+            && DB::GIVES_RECEIPTS
+            && borrowed.receipt.is_none()
+            && Load::is_running()
+            && open.may_have_written()
+        {
+            borrowed.receipt = borrowed.ask(DB::receipt).await?;
+            if borrowed.receipt.is_none() && !self.ended {
+                open.note_nothing_written();
+            }
+        }
+        Ok(())
     }
 
     /// Records how something that ran under the deadline ended.
@@ -178,7 +246,10 @@ impl<DB: Backend> Transaction<DB> {
         result: Result<sqlx::Result<T>, Stop>,
     ) -> sqlx::Result<T> {
         let result = self.answered(result);
-        self.cause.take_if(|_| result.is_ok());
+        if result.is_ok() {
+            self.cause = None;
+            Load::note_statement(None);
+        }
         if let Some(borrowed) = &mut self.borrowed {
             borrowed.settle(self.cause);
         }
@@ -189,7 +260,18 @@ impl<DB: Backend> Transaction<DB> {
 impl<DB: Backend> Drop for Transaction<DB> {
     fn drop(&mut self) {
         if !self.handed_over {
-            self.database.report(if self.has_begun() { "rolled_back" } else { "unused" });
+            self.database.report(match (self.ended, self.has_begun()) {
+                (true, _) => "uncertain",
+                (_, true) => "rolled_back",
+                _ => "unused",
+            });
+        }
+        // A statement may have committed it, so the caches that wait for that must hear.
+        if (self.ended || self.needs_check)
+            && let (Some(mut open), Ok(runtime)) =
+                (self.open.take(), tokio::runtime::Handle::try_current())
+        {
+            background::spawn_on(&runtime, async move { open.end(Ending::Unknown).await });
         }
     }
 }

@@ -40,6 +40,7 @@
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `sql`, `saga` | Lazy and retried transactions on sqlx, and sagas |
 //! | `redis`, `postgres`, `sqlite` | Those stores, for each part that is on |
+//! | `postgres-changes` | Invalidation of the cache from Postgres's log |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |
 //! | `testing` | Fault injection, an event recorder, and a suite for idempotency stores |

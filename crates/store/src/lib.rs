@@ -18,9 +18,13 @@ pub mod postgres;
 pub mod sqlstate;
 #[cfg(feature = "tls")]
 pub mod tls;
+#[cfg(feature = "sql")]
+mod transaction;
 pub mod wait;
 
 pub use backlog::Backlog;
 #[cfg(feature = "sql")]
-pub use connections::{Connections, HeldConnection};
+pub use connections::{Connections, HeldConnection, SilenceWatch};
 pub use error::StoreError;
+#[cfg(feature = "sql")]
+pub use transaction::{AnyTransaction, Rows};

@@ -31,13 +31,24 @@ impl Postgres {
 
     /// Starts a server with more settings, such as `wal_level=logical` or `fsync=on`.
     pub async fn start_with(settings: &[&str]) -> Self {
+        let arguments = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C"];
+        Self::made_by("initdb", &arguments, settings).await
+    }
+
+    /// Starts a standby that streams from this server.
+    pub async fn standby(&self) -> Self {
+        let arguments = ["--write-recovery-conf", "--checkpoint=fast", "-d", &self.url()];
+        Self::made_by("pg_basebackup", &arguments, &[]).await
+    }
+
+    async fn made_by(program: &str, arguments: &[&str], settings: &[&str]) -> Self {
         let (directory, port) = (process::directory(), Port::reserve());
         give_away(directory.path());
-        let mut initdb = command("initdb", directory.path());
-        initdb.args(["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]);
-        let made = tokio::task::spawn_blocking(move || initdb.arg("--locale=C").output());
-        let made = made.await.expect("a thread").expect("cannot run initdb");
-        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+        let mut make = command(program, directory.path());
+        make.args(["-D", "data", "--no-sync"]).args(arguments);
+        let made = tokio::task::spawn_blocking(move || make.output());
+        let made = made.await.expect("a thread").expect("cannot run a program of PostgreSQL's");
+        assert!(made.status.success(), "{program}: {}", String::from_utf8_lossy(&made.stderr));
 
         let port_setting = format!("port={}", port.number);
         let base = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off"];
@@ -50,7 +61,7 @@ impl Postgres {
         let mut postgres = command("postgres", directory);
         postgres.args(["-D", "data"]).args(settings.iter().flat_map(|setting| ["-c", setting]));
         // QUIT is as abrupt as a crash, yet ends the backends and frees shared memory.
-        Process::serve(&mut postgres, Signal::QUIT, directory, "ready to accept connections").await
+        Process::serve(&mut postgres, Signal::QUIT, directory, "ready to accept").await
     }
 
     /// Restarts it to take only TLS connections, and to ask each user but `postgres` for a password.
@@ -168,7 +179,7 @@ fn unprivileged_command(program: &Path, directory: &Path) -> Command {
 }
 
 fn programs() -> PathBuf {
-    let on_path = || Some(process::on_path("postgres")?.parent()?.to_owned());
+    let on_path = || Some(process::on_path("postgres")?.canonicalize().ok()?.parent()?.to_owned());
     let debian = || {
         let versions = std::fs::read_dir("/usr/lib/postgresql").ok()?.flatten();
         versions

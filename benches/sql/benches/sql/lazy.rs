@@ -13,6 +13,7 @@ use tokio::runtime::Runtime;
 use crate::{share, time};
 
 const READ: &str = "SELECT price FROM products WHERE id = $1";
+const WRITE: &str = "UPDATE products SET price = price + 1 WHERE id = $1";
 static BORROWS: AtomicU64 = AtomicU64::new(0);
 
 async fn is_cached(number: u64, hit_rate: u64, look_up: Duration) -> bool {
@@ -41,8 +42,8 @@ pub fn run(runtime: &Runtime, url: &str) {
         ("50% hits", 500, 50, slow, None),
         ("80% hits", 500, 80, slow, Some(4.0)),
         ("95% hits", 500, 95, slow, None),
-        ("No look-up, 500 callers", 500, 0, none, None),
-        ("No look-up, 1 caller", 1, 0, none, None),
+        ("No look-up, 500 callers", 500, 0, none, Some(0.95)),
+        ("No look-up, 1 caller", 1, 0, none, Some(0.95)),
     ] {
         let lazy = move |number: u64| async move {
             let mut tx = db.begin();
@@ -71,5 +72,32 @@ pub fn run(runtime: &Runtime, url: &str) {
             let name = format!("{name}: borrows in 1,000");
             table.figure(&name, &ours, &BORROWS.load(Relaxed).to_string());
         }
+    }
+
+    let writes = [
+        ("An update, 500 callers", 500, &[WRITE][..]),
+        ("An update, 1 caller", 1, &[WRITE]),
+        ("A read and an update, 1 caller", 1, &[READ, WRITE]),
+    ];
+    for (name, callers, statements) in writes {
+        let ours = move |number: u64| async move {
+            let mut tx = db.begin();
+            for sql in statements {
+                query(*sql).bind(number as i64 % 10_000).execute(&mut tx).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        };
+        let plain = move |number: u64| async move {
+            let mut tx = pool.begin().await.unwrap();
+            for sql in statements {
+                query(*sql).bind(number as i64 % 10_000).execute(&mut *tx).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        };
+        let contenders = vec![
+            Contender::new("staunch", |count| time(runtime, callers, count, ours)),
+            Contender::new("`Pool::begin`", |count| time(runtime, callers, count, plain)),
+        ];
+        table.row(name, 2000, Some(0.95), contenders);
     }
 }

@@ -1,37 +1,35 @@
 //! Invalidation from PostgreSQL's logical replication.
 
+mod feed;
 mod pgoutput;
+mod session;
 mod url;
 mod wire;
 
 use std::{convert::Infallible, fmt, time::Duration};
 
-use futures_util::FutureExt;
-use pgoutput::Decoder;
 pub use pgoutput::Row;
-use staunch_core::{BoxError, SettingError};
-use tokio::time::{sleep, timeout};
+#[doc(hidden)]
+pub use pgoutput::decode_for_fuzzing;
+use staunch_core::SettingError;
+use tokio::time::sleep;
 
-use self::{
-    url::Server,
-    wire::{Connection, Event},
-};
+use self::{feed::Feed, session::Session, url::Server};
 use crate::{Affected, Cache, Cacheable, StoreError};
 
-/// Creating a slot waits for the transactions that are running.
-const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
-/// An idle server and a dead connection are equally silent, and reconnecting is cheap.
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
-const MESSAGES_AT_ONCE: usize = 500;
 
 /// The changes to the tables of a publication, read from a replication slot.
 pub struct PostgresChanges {
     server: Server,
     slot: String,
     publication: String,
-    /// The slot is new, so earlier changes were never heard.
+    /// Whether some changes were never heard, so that the cache must be cleared.
     missed_changes: bool,
+    /// The place in the log up to which this process has applied every change.
+    reached: u64,
+    /// The OIDs of the publication and its tables, when they were last looked at.
+    published: Vec<String>,
 }
 
 impl PostgresChanges {
@@ -50,21 +48,23 @@ impl PostgresChanges {
         }
         let server = Server::parse(url).map_err(StoreError::not_sent)?;
         let (slot, publication) = (slot.to_owned(), publication.to_owned());
-        let mut changes = Self { server, slot, publication, missed_changes: false };
+        let mut changes = Self {
+            server,
+            slot,
+            publication,
+            missed_changes: false,
+            reached: 0,
+            published: Vec::new(),
+        };
         changes.prepare().await?;
         Ok(changes)
     }
 
     /// Makes sure of the slot, and gives a session for queries.
     async fn prepare(&mut self) -> Result<Session, StoreError> {
-        let mut session = Session(ask(Connection::open(&self.server)).await?);
-        let (slot, publication) = (&self.slot, &self.publication);
-        let published = format!("SELECT 1 FROM pg_publication WHERE pubname = '{publication}'");
-        if session.value(&published).await?.is_none() {
-            return Err(StoreError::backend(format!(
-                "there is no publication {publication}: run CREATE PUBLICATION {publication} FOR TABLE …"
-            )));
-        }
+        let mut session = Session::open(&self.server).await?;
+        self.check_publication(&mut session).await?;
+        let slot = &self.slot;
         let status = format!(include_str!("slot_status.sql"), slot = slot);
         match session.value(&status).await?.as_deref() {
             Some("usable") => return Ok(session),
@@ -85,53 +85,32 @@ impl PostgresChanges {
             _ => Ok(session),
         }
     }
+
+    /// The log says nothing when a table or a partition is dropped, or leaves the publication.
+    async fn check_publication(&mut self, session: &mut Session) -> Result<(), StoreError> {
+        let publication = &self.publication;
+        let sql = format!(include_str!("publication.sql"), publication = publication);
+        let now: Vec<_> = match session.value(&sql).await?.as_deref() {
+            None => Err(format!(
+                "there is no publication {publication}: run CREATE PUBLICATION {publication} FOR TABLE …"
+            )),
+            Some("via root") => Err(format!(
+                "the publication {publication} hides some changes to partitions: run ALTER PUBLICATION \
+                 {publication} SET (publish_via_partition_root = false)"
+            )),
+            Some(oids) => Ok(oids.split(' ').map(str::to_owned).collect()),
+        }
+        .map_err(StoreError::backend)?;
+        let kept: std::collections::HashSet<_> = now.iter().collect();
+        self.missed_changes |= !self.published.iter().all(|oid| kept.contains(oid));
+        self.published = now;
+        Ok(())
+    }
 }
 
 impl fmt::Debug for PostgresChanges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PostgresChanges").field("slot", &self.slot).finish_non_exhaustive()
-    }
-}
-
-async fn ask<T>(request: impl Future<Output = Result<T, BoxError>>) -> Result<T, StoreError> {
-    timeout(QUERY_TIMEOUT, request).await.map_err(|_| StoreError::TimedOut)?.map_err(failed)
-}
-
-fn failed(error: BoxError) -> StoreError {
-    StoreError::backend(format!("PostgreSQL: {error}"))
-}
-
-/// A replication connection that never starts streaming, and so can run SQL.
-struct Session(Connection);
-
-impl Session {
-    /// The first column of the first row.
-    async fn value(&mut self, sql: &str) -> Result<Option<String>, StoreError> {
-        ask(self.0.value(sql)).await
-    }
-
-    /// A commit reaches the log before readers can see it, and much earlier if it waits for a
-    /// synchronous standby. Invalidating in between would let a loader store the old row.
-    async fn until_visible(&mut self, transactions: &mut Vec<u32>) -> Result<(), StoreError> {
-        let mut pause = Duration::from_millis(1);
-        while !transactions.is_empty() {
-            let snapshot = self.value("SELECT pg_current_snapshot()").await?.unwrap_or_default();
-            // `XMIN:XMAX:RUNNING,…`. The log gives only the low 32 bits of an ID.
-            let ids: Vec<_> = snapshot
-                .split([':', ','])
-                .filter_map(|id| Some(id.parse::<u64>().ok()? as u32))
-                .collect();
-            let [_, first_unfinished, ref running @ ..] = ids[..] else {
-                return Err(StoreError::backend("PostgreSQL sent an unreadable snapshot"));
-            };
-            transactions
-                .retain(|id| id.wrapping_sub(first_unfinished) as i32 >= 0 || running.contains(id));
-            if !transactions.is_empty() {
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_millis(100));
-            }
-        }
-        Ok(())
     }
 }
 
@@ -141,72 +120,20 @@ impl<V: Cacheable> Cache<V> {
     /// on a new slot.
     ///
     /// A change is applied once readers can see it, and the slot moves past it only after that. A
-    /// failure is reported as an event and followed by a reconnect. With Redis, every process may
-    /// run this on the same slot: one reads it, and the others stand by.
+    /// failure is reported as an event and followed by a reconnect. Every process may run this on
+    /// the same slot. With Redis, one reads it and the others stand by. Without, each of the others
+    /// reads a temporary slot of its own.
     pub async fn follow_postgres(
         &self,
         mut changes: PostgresChanges,
         mut keys: impl FnMut(&Row<'_>) -> Affected,
     ) -> Infallible {
         loop {
-            if let Err(error) = self.stream(&mut changes, &mut keys).await {
+            let followed = async { Feed::open(self, &mut changes).await?.follow(&mut keys).await };
+            if let Err(error) = followed.await {
                 self.0.telemetry.events.store_failed("replication", error);
                 sleep(RECONNECT_PAUSE).await;
             }
         }
-    }
-
-    async fn stream(
-        &self,
-        changes: &mut PostgresChanges,
-        keys: &mut impl FnMut(&Row<'_>) -> Affected,
-    ) -> Result<(), StoreError> {
-        let again = self.0.settings.second_invalidation;
-        let mut session = changes.prepare().await?;
-        if changes.missed_changes {
-            self.apply(Affected::All, again).await;
-            changes.missed_changes = false;
-        }
-        let slot = &changes.slot;
-        let taken =
-            format!("SELECT 1 FROM pg_replication_slots WHERE slot_name = '{slot}' AND active");
-        while session.value(&taken).await?.is_some() {
-            sleep(RECONNECT_PAUSE).await;
-        }
-
-        let mut log = ask(Connection::open(&changes.server)).await?;
-        ask(log.start(slot, &changes.publication)).await?;
-        let (mut decoder, mut in_transaction, mut reached) = (Decoder::default(), false, 0);
-        let mut transactions = Vec::new();
-        while let Ok(first) = timeout(LONGEST_SILENCE, log.next_event()).await {
-            let (mut stale, mut unknown) = (Affected::nothing(), false);
-            let ready = std::iter::from_fn(|| log.next_event().now_or_never());
-            for event in std::iter::once(first).chain(ready).take(MESSAGES_AT_ONCE) {
-                match event.map_err(failed)? {
-                    Event::Begin { transaction } => {
-                        in_transaction = true;
-                        transactions.push(transaction);
-                    }
-                    Event::Change(data) => {
-                        let affected = decoder.affected(&data, keys);
-                        unknown |= affected.is_none();
-                        stale.add(affected.unwrap_or(Affected::All));
-                    }
-                    Event::Commit { end } => (in_transaction, reached) = (false, end),
-                    // This is how the slot gets past writes to other tables.
-                    Event::KeepAlive { end } if !in_transaction => reached = end,
-                    Event::KeepAlive { .. } => {}
-                }
-            }
-            if unknown {
-                let cause =
-                    "a change lacked a column that its key needs: set REPLICA IDENTITY FULL";
-                self.0.telemetry.events.store_failed("replica identity", cause);
-            }
-            session.until_visible(&mut transactions).await?;
-            self.apply(stale, again).await;
-            ask(log.confirm(reached)).await?;
-        }
-        Ok(())
     }
 }

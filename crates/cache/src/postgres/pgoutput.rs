@@ -34,7 +34,7 @@ impl Row<'_> {
         &self.table.schema
     }
 
-    /// The table's name.
+    /// The table's name. For a partition, it is that of the partitioned table.
     pub fn table(&self) -> &str {
         &self.table.name
     }
@@ -63,9 +63,30 @@ impl fmt::Debug for Row<'_> {
 
 /// Remembers the tables that the stream has described.
 #[derive(Default)]
-pub(super) struct Decoder(HashMap<u32, Table>);
+pub(super) struct Decoder {
+    tables: HashMap<u32, Table>,
+    just_described: Option<u32>,
+}
+
+/// Gives the decoder each of `messages`.
+pub fn decode_for_fuzzing<'a>(messages: impl Iterator<Item = &'a [u8]>) {
+    let mut decoder = Decoder::default();
+    for message in messages {
+        decoder
+            .affected(message, &mut |row| row.get("id").map_or(Affected::nothing(), Affected::key));
+    }
+}
 
 impl Decoder {
+    /// The table that the last message described, if it did.
+    pub fn just_described(&mut self) -> Option<u32> {
+        self.just_described.take()
+    }
+
+    pub fn rename(&mut self, table: u32, (schema, name): (String, String)) {
+        self.tables.entry(table).and_modify(|table| (table.schema, table.name) = (schema, name));
+    }
+
     /// What a message affects, or `None` if that cannot be known.
     pub fn affected(
         &mut self,
@@ -78,12 +99,13 @@ impl Decoder {
             b'I' | b'U' | b'D' => {}
             b'T' => return Some(Affected::All),
             b'R' => {
-                self.0.insert(input.try_get_u32().ok()?, table(input)?);
+                let oid = *self.just_described.insert(input.try_get_u32().ok()?);
+                self.tables.insert(oid, table(input)?);
                 return Some(Affected::nothing());
             }
             _ => return Some(Affected::nothing()),
         }
-        let table = self.0.get(&input.try_get_u32().ok()?)?;
+        let table = self.tables.get(&input.try_get_u32().ok()?)?;
         let (mut old, mut new) = (None, None);
         while let Ok(marker) = input.try_get_u8() {
             *(if marker == b'N' { &mut new } else { &mut old }) = Some(tuple(input)?);

@@ -144,11 +144,22 @@ impl Connection {
         })
     }
 
-    /// Lets the slot move on to `reached`.
-    pub async fn confirm(&mut self, reached: u64) -> Result<()> {
+    /// Ends the stream, and leaves the connection ready for queries.
+    pub async fn stop(&mut self) -> Result<()> {
+        self.send(|out| {
+            frontend::copy_done(out);
+            Ok(())
+        })
+        .await?;
+        while self.receive().await?.0 != b'Z' {}
+        Ok(())
+    }
+
+    /// Shows the server that this client lives. It does not move the slot.
+    pub async fn report_received(&mut self, reached: u64) -> Result<()> {
         let mut status = vec![b'r'];
         // Received, flushed and applied; then a time, which the server only shows.
-        [reached, reached, reached, 0].into_iter().for_each(|number| status.put_u64(number));
+        [reached, 0, 0, 0].into_iter().for_each(|number| status.put_u64(number));
         status.push(false.into());
         self.send(|out| frontend::CopyData::new(&status[..]).map(|it| it.write(out))).await
     }

@@ -1,6 +1,7 @@
 //! The shared tier on Redis, behind a breaker and a short timeout.
 
 mod filter;
+mod runs;
 mod tier;
 
 use std::{
@@ -57,6 +58,7 @@ pub(crate) async fn build<V: Cacheable>(
     redis: Redis,
     own: Settings,
     mut settings: builder::Settings,
+    ttl_of: Option<builder::TtlOf<V>>,
     events: Emitter,
 ) -> Result<Cache<V>, SettingError> {
     builder::check_time("redis_timeout", own.timeout)?;
@@ -69,6 +71,8 @@ pub(crate) async fn build<V: Cacheable>(
         circuit: breaker.build(events.name())?,
         channel: key("cache-news", &[events.name()], &[]),
         filter: key("cache-filter", &[events.name()], &[]),
+        writes: key("cache-writes", &[events.name()], &[]),
+        runs: runs::Runs::default(),
         sender: Owner::random(),
         timeout: own.timeout,
         replicas: own.replicas,
@@ -78,7 +82,7 @@ pub(crate) async fn build<V: Cacheable>(
     });
     // Before the first read, so that a healthy cache misses no message.
     let subscribed = timeout(FIRST_SUBSCRIPTION, tier.redis.subscribe(&tier.channel)).await;
-    let cache = Inner::start(settings, events, Some(tier.clone()), tier.clone());
+    let cache = Inner::start(settings, ttl_of, events, Some(tier.clone()), tier.clone());
     if tier.redis.has_url() {
         let (weak, task) = (Arc::downgrade(&cache.0), Daemon::default());
         task.keep_running(|| {

@@ -1,4 +1,5 @@
-//! An entry is the key `staunch:cache:{NAME:KEY}`, and its lease is that with `:lease` added.
+//! An entry is the key `staunch:cache:{NAME:KEY}`, and its lease is that with `:lease` added. Its
+//! doubt is `staunch:cache-doubt:{NAME:KEY}`, which a `clear` leaves.
 //! A message is its sender's 16 bytes, then `K` and a key, or `A` for all keys.
 
 use std::time::Duration;
@@ -13,17 +14,22 @@ use staunch_redis::{
     key,
 };
 use staunch_store::lease::Owner;
+use tokio::time::Instant;
 
+use super::runs::{Run, Runs, Seen};
 use crate::{
-    StoreError,
+    StoreError, doubt,
     entry::Stamp,
     filter::Filter,
     shared::{Claim, Fill, Key, SharedTier, Urgency},
 };
 
 // While a key's slot moves, it is loaded without a lease and not stored.
-static CLAIM: Script = Script::new(2, include_str!("claim.lua")).without_waiting_for_moves();
-static FILL: Script = Script::new(2, include_str!("fill.lua")).without_waiting_for_moves();
+static CLAIM: Script = Script::new(3, concat!(include_str!("run.lua"), include_str!("claim.lua")))
+    .without_waiting_for_moves();
+static FILL: Script = Script::new(2, concat!(include_str!("run.lua"), include_str!("fill.lua")))
+    .without_waiting_for_moves();
+static DOUBT: Script = Script::new(1, include_str!("doubt.lua")).even_when_full();
 static HOLD: Script = Script::new(1, include_str!("hold.lua"));
 static INVALIDATE: Script =
     Script::new(2, include_str!("invalidate.lua")).without_waiting_for_moves();
@@ -42,6 +48,8 @@ pub(super) struct RedisTier {
     pub events: Emitter,
     pub channel: String,
     pub filter: String,
+    pub writes: String,
+    pub runs: Runs,
     /// Tells this cache's own messages from the others'.
     pub sender: Owner,
     pub timeout: Duration,
@@ -56,6 +64,10 @@ impl RedisTier {
 
     fn lease_key(&self, of: &str) -> String {
         key("cache", &[self.events.name(), of], &["lease"])
+    }
+
+    fn doubt_key(&self, of: &str) -> String {
+        key("cache-doubt", &[self.events.name(), of], &[])
     }
 
     fn step(&self, script: &'static Script, key: &str) -> Step<'_> {
@@ -202,6 +214,11 @@ fn is_refusal(error: &staunch_redis::Error) -> bool {
         )
 }
 
+fn without_run(mut stored: Vec<u8>) -> Vec<u8> {
+    stored.truncate(stored.len() - size_of::<Run>());
+    stored
+}
+
 fn millis(time: Duration) -> u64 {
     time.as_millis() as u64
 }
@@ -209,6 +226,11 @@ fn millis(time: Duration) -> u64 {
 #[async_trait]
 impl SharedTier for RedisTier {
     async fn get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>, StoreError> {
+        let connections = self.redis.connections();
+        let runs = self.runs.current(connections);
+        if runs.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut get = Cmd::with_capacity(keys.len() + 1, keys.len() * 64);
         // A list costs more to write and to parse than its one element.
         get.arg(if keys.len() == 1 { "GET" } else { "MGET" });
@@ -225,25 +247,51 @@ impl SharedTier for RedisTier {
             }
         };
         let got = self.guard(Urgency::Guarded, keys.len(), call, |got| got.as_ref().err()).await?;
-        got.map_err(StoreError::from)
+        let runs = if self.redis.connections() == connections { &runs[..] } else { &[] };
+        let if_current = |stored: Option<Vec<u8>>| {
+            stored
+                .filter(|it| it.last_chunk().is_some_and(|run| runs.contains(run)))
+                .map(without_run)
+        };
+        Ok(got?.into_iter().map(if_current).collect())
     }
 
-    async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)]) -> Vec<Claim> {
+    async fn claim(&self, owner: Owner, keys: &[(Key, Option<Stamp>)], shares: bool) -> Vec<Claim> {
         let claim = |(key, unwanted): &(Key, Option<Stamp>)| {
-            let unwanted = unwanted.as_ref().map_or(&[][..], |stamp| stamp);
-            self.step(&CLAIM, key).arg(&owner.0[..]).arg(millis(self.lease)).arg(unwanted)
+            let unwanted = unwanted.as_ref().map_or(&[][..], |stamp| &stamp.0);
+            let step = self.step(&CLAIM, key).arg(self.doubt_key(key)).arg(&owner.0[..]);
+            step.arg(millis(self.lease)).arg(unwanted).arg(u8::from(shares))
         };
-        let read = |reply: Option<(String, Vec<u8>)>| match reply {
-            Some((answer, stored)) if answer == "found" => Claim::Found(stored),
-            Some((answer, token)) if answer == "won" => Claim::Won(token),
-            Some(_) => Claim::Busy,
-            None => Claim::Unknown,
+        let (at, connections) = (Instant::now(), self.redis.connections());
+        let read = |reply: Option<(String, Vec<u8>, i64)>| {
+            let Some((answer, bytes, doubt_left)) = reply else { return Claim::Unknown };
+            let Some(&run) = bytes.last_chunk() else { return Claim::Busy };
+            self.runs.note(Seen { run, at, connections });
+            if answer == "found" {
+                return Claim::Found(without_run(bytes));
+            }
+            let left = u64::try_from(doubt_left).ok().map(Duration::from_millis);
+            Claim::Won {
+                token: bytes,
+                doubt_age: left.map(|left| doubt::LASTS.saturating_sub(left)),
+            }
         };
         self.attempt("claim", keys.iter().map(claim).collect())
             .await
             .into_iter()
             .map(read)
             .collect()
+    }
+
+    async fn note_doubts(
+        &self,
+        doubts: &[(&Key, Duration)],
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
+        let note = |(key, age): &(&Key, Duration)| {
+            self.redis.step(&DOUBT).arg(self.doubt_key(key)).arg(millis(doubt::LASTS - *age).max(1))
+        };
+        self.execute(urgency, doubts.len(), doubts.iter().map(note).collect()).await
     }
 
     async fn renew(&self, owner: Owner, keys: &[Key]) -> Result<(), StoreError> {

@@ -15,6 +15,13 @@ pub enum Fault {
     /// An earlier statement failed or was dropped, so the transaction can only roll back.
     #[error("{}", self.message())]
     Aborted,
+    /// The transaction was ended by a COMMIT or a ROLLBACK of the user's own, so part of it may have
+    /// been committed.
+    #[error("{}", self.message())]
+    Ended,
+    /// The transaction claimed an idempotency key and did not complete the claim, so it cannot commit.
+    #[error("{}", self.message())]
+    OpenClaim,
     /// The reply to COMMIT was lost, and the transaction is known not to have committed.
     #[error("{}", self.message())]
     RolledBack,
@@ -41,7 +48,7 @@ impl Fault {
 impl From<Fault> for sqlx::Error {
     fn from(fault: Fault) -> Self {
         let kind = match fault {
-            Fault::Conflict | Fault::Aborted => return Refusal(fault).into(),
+            Fault::Conflict | Fault::Aborted | Fault::OpenClaim => return Refusal(fault).into(),
             Fault::Stopped(Stop::DeadlineExceeded) => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::ConnectionAborted,
         };
@@ -57,6 +64,11 @@ impl Fault {
                 "an earlier statement failed or was dropped, so the transaction cannot commit; \
                  put a statement that may fail in a savepoint"
             }
+            Self::Ended => {
+                "a statement ended the transaction, and part of it may have been committed; \
+                 do not send COMMIT or ROLLBACK yourself"
+            }
+            Self::OpenClaim => "an idempotency claim was not completed, so nothing was committed",
             Self::RolledBack => "the reply to COMMIT was lost, and nothing was committed",
             Self::Uncertain => "COMMIT was sent, and it is not known whether it took effect",
             Self::Stopped(stop) => stop.name(),
@@ -99,7 +111,8 @@ impl Classify for Fault {
     fn failure(&self) -> Failure {
         match self {
             Self::Conflict => Class::Conflict.into(),
-            Self::Aborted => Class::Permanent.into(),
+            Self::Aborted | Self::OpenClaim => Class::Permanent.into(),
+            Self::Ended => Failure::from(Class::Permanent).in_doubt(true),
             Self::RolledBack => Class::Transient.into(),
             Self::Uncertain => Class::Uncertain.into(),
             Self::Stopped(stop) => stop.failure().in_doubt(false),

@@ -83,6 +83,11 @@ impl<Q> ClientLayer<Q> {
         Self { adds_keys: true, ..self }
     }
 
+    #[cfg(feature = "tonic")]
+    pub(crate) fn without_added_keys(self) -> Self {
+        Self { adds_keys: false, ..self }
+    }
+
     /// Tells the server how long each attempt will be waited for, in `X-Timeout-Ms`.
     pub fn send_deadline(self) -> Self {
         Self { sends_deadline: true, ..self }

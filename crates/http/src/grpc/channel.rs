@@ -108,8 +108,11 @@ where
             // tonic has a unary request's whole body ready, and a stream's only in part.
             let (head, body) = request.into_parts();
             let body = read_until(body, LARGEST_COPY, std::future::ready(())).await;
+            // A server reads the whole of a request that has a key before it answers.
+            let is_whole = matches!(body, Read::Whole { .. });
+            let client = if is_whole { layer.client } else { layer.client.without_added_keys() };
             let attempts = Attempts { inner, sends_deadline: layer.sends_deadline };
-            let sent = layer.client.send(
+            let sent = client.send(
                 attempts,
                 Request::from_parts(head, body),
                 Protocol::Grpc { idempotent },

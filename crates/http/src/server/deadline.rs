@@ -14,7 +14,7 @@ use staunch_idempotency::Claim;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{Protocol, pass_on_give_up};
+use super::{Protocol, pass_on};
 use crate::{
     Problem,
     headers::{GRPC_TIMEOUT, TIMEOUT_MS, digits, parse_grpc_timeout},
@@ -101,7 +101,7 @@ where
             match handled {
                 Ok(response) => {
                     let mut response = response?.map(Body::new);
-                    pass_on_give_up(nested, &mut response);
+                    pass_on(nested, &mut response);
                     Ok(response)
                 }
                 Err(stop) => Ok(protocol.refuse(stop.into())),

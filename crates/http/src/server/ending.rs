@@ -2,11 +2,11 @@
 
 use axum::response::Response;
 use http::{HeaderMap, StatusCode};
-use staunch_core::NestedCalls;
+use staunch_core::{NestedCalls, integrations::EFFECT};
 
 use crate::{
     NothingHappened, Problem,
-    headers::{grpc_error, retry_after},
+    headers::{grpc_error, retry_after, says},
 };
 
 /// What the layer saw of a handler's run.
@@ -33,10 +33,12 @@ pub(super) fn is_failure(status: StatusCode, fields: &HeaderMap) -> bool {
     // DATA_LOSS.
     matches!(status.as_u16(), 408 | 425 | 429 | 500..)
         || matches!(grpc_error(fields), Some(1 | 2 | 4 | 8 | 10 | 13 | 14 | 15))
+        // Another key's doubt or wait, which the handler has passed on, will end.
+        || ["in-doubt", "in-progress"].iter().any(|state| says(fields, EFFECT, state))
 }
 
 /// The staunch error that the response was made from.
-pub(super) fn problem(response: &Response) -> Option<&Problem> {
+pub(super) fn problem<B>(response: &http::Response<B>) -> Option<&Problem> {
     #[cfg(feature = "tonic")]
     if let Some(status) = response.extensions().get::<tonic::Status>() {
         return std::error::Error::source(status)?.downcast_ref();
@@ -75,6 +77,9 @@ impl Run {
                 _ => self.nested.gave_up && !self.nested.acted,
             },
         };
-        is_failure(status, headers) && had_no_effect && !self.nested.in_doubt
+        is_failure(status, headers)
+            && had_no_effect
+            && !self.nested.in_doubt
+            && !self.nested.succeeded
     }
 }

@@ -1,6 +1,6 @@
 //! From a request to its key.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use axum::{body::Body, extract::OriginalUri};
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use staunch_core::Deadline;
 use staunch_idempotency::{Fingerprint, Key};
 
-use super::{has_type, key::Settings, once::refusal};
+use super::{has_type, hooks::CLASH, key::Settings, once::refusal};
 use crate::{
     Problem,
     headers::{IDEMPOTENCY_KEY, parse_idempotency_key},
@@ -29,6 +29,9 @@ impl Settings {
         request: Request<Body>,
     ) -> Result<(Key, Request<Body>), Problem> {
         let invalid = |name, why| Problem::new(StatusCode::BAD_REQUEST, name, why);
+        if self.clashes.load(Relaxed) {
+            return Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "misconfigured", CLASH));
+        }
         let (mut head, body) = request.into_parts();
         head.extensions.insert(Keyed);
         let mut keys = head.headers.get_all(IDEMPOTENCY_KEY).iter();

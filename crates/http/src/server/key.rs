@@ -1,8 +1,12 @@
 //! The `Idempotency-Key` header, on the server.
 
 use std::{
+    any::{Any, TypeId},
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
@@ -17,9 +21,9 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{
-    Protocol, StoredResponse,
+    Protocol, StoredResponse, hooks,
     identify::Keyed,
-    pass_on_give_up,
+    pass_on,
     stored::{Answer, Answers},
 };
 use crate::headers::IDEMPOTENCY_KEY;
@@ -45,11 +49,14 @@ pub(super) struct Settings {
     pub caller: Arc<Caller>,
     pub codec: Answers,
     pub hook: Option<Arc<Hook>>,
+    pub hook_type: Option<TypeId>,
+    pub clashes: Arc<AtomicBool>,
     reconciler: Arc<Daemon>,
     required: bool,
     pub waits: bool,
     pub all_or_nothing: bool,
     pub reruns: bool,
+    pub in_steps: bool,
     pub max_request_size: usize,
     pub max_response_size: usize,
 }
@@ -69,6 +76,9 @@ impl IdempotencyKeyLayer {
             caller: Arc::new(caller),
             codec: Answers::default(),
             hook: None,
+            hook_type: None,
+            clashes: Arc::default(),
+            in_steps: false,
             reconciler: Arc::default(),
             required: false,
             waits: false,
@@ -106,6 +116,8 @@ impl IdempotencyKeyLayer {
     ///
     /// The layer asks in the background for as long as it is in use, as
     /// [`reconcile`](staunch_idempotency::Call::reconcile) does, and also when a duplicate comes.
+    /// The hook gets every doubt of the layer's `Idempotency`, so a layer with another hook, or with
+    /// none, needs an `Idempotency` of another name.
     pub fn recover<F>(self, hook: impl Fn(Doubt) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Recovery<StoredResponse>> + Send + 'static,
@@ -118,8 +130,19 @@ impl IdempotencyKeyLayer {
             Recovery::Unknown => Recovery::Unknown,
         };
         self.set(|settings| {
-            settings.hook = Some(Arc::new(move |doubt| hook(doubt).map(answer).boxed()))
+            let clashes = settings.clashes.clone();
+            settings.hook_type = Some(hook.type_id());
+            settings.hook = Some(Arc::new(move |doubt| match clashes.load(Relaxed) {
+                true => std::future::ready(Recovery::Unknown).boxed(),
+                false => hook(doubt).map(answer).boxed(),
+            }));
         })
+    }
+
+    /// Lets handlers run in [steps](staunch_idempotency::Claim::key_for_steps). One that does is run
+    /// again by a retry.
+    pub fn in_steps(self) -> Self {
+        self.set(|settings| settings.in_steps = true)
     }
 
     /// Stores responses in another form, such as an encrypted one.
@@ -156,6 +179,7 @@ impl<S> Layer<S> for IdempotencyKeyLayer {
     type Service = IdempotencyKeyService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
+        hooks::register(&self.0);
         if tokio::runtime::Handle::try_current().is_ok() {
             self.0.keep_reconciling();
         }
@@ -192,7 +216,7 @@ where
             return Box::pin(NestedCalls::observe(self.inner.call(request)).map(
                 |(response, nested)| {
                     let mut response = response?.map(Body::new);
-                    pass_on_give_up(nested, &mut response);
+                    pass_on(nested, &mut response);
                     Ok(response)
                 },
             ));

@@ -2,6 +2,7 @@
 
 mod deadline;
 mod ending;
+mod hooks;
 mod identify;
 mod key;
 mod once;
@@ -11,10 +12,13 @@ use axum::response::{IntoResponse, Response};
 pub use deadline::{DeadlineLayer, DeadlineService};
 use http::{HeaderMap, HeaderValue, header};
 pub use key::{IdempotencyKeyLayer, IdempotencyKeyService};
-use staunch_core::{NestedCalls, integrations::GAVE_UP};
+use staunch_core::{
+    NestedCalls,
+    integrations::{EFFECT, GAVE_UP},
+};
 pub use stored::StoredResponse;
 
-use crate::Problem;
+use crate::{NothingHappened, Problem};
 
 /// Whether the `Content-Type` starts with `prefix`, in any case.
 fn has_type(headers: &HeaderMap, prefix: &str) -> bool {
@@ -42,10 +46,18 @@ impl Protocol {
     }
 }
 
-/// If a policy in the handler gave up and the response is a failure, tells the client, whose own
-/// retries would multiply the attempts.
-fn pass_on_give_up<B>(nested: NestedCalls, response: &mut http::Response<B>) {
-    if nested.gave_up_on_a_service() && ending::is_failure(response.status(), response.headers()) {
+/// Tells the client of a failure what the handler's calls have done, which a status that it has only
+/// passed on does not: a retry would multiply their attempts, or repeat their effects.
+fn pass_on<B>(nested: NestedCalls, response: &mut http::Response<B>) {
+    if !ending::is_failure(response.status(), response.headers()) {
+        return;
+    }
+    let says_nothing_happened = response.extensions().get::<NothingHappened>().is_some()
+        || ending::problem(response).is_some_and(Problem::says_nothing_happened);
+    if nested.acted && !says_nothing_happened {
+        response.headers_mut().entry(EFFECT).or_insert(HeaderValue::from_static("unknown"));
+    }
+    if nested.gave_up_on_a_service() {
         response.headers_mut().insert(GAVE_UP, HeaderValue::from_static("true"));
     }
 }

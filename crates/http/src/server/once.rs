@@ -16,7 +16,7 @@ use staunch_idempotency::{Claim, Error, Key, Status, codec::Codec};
 use super::{
     ending::{Routing, Run, problem},
     key::Settings,
-    pass_on_give_up,
+    pass_on,
     stored::{Answer, Answers},
 };
 use crate::{Problem, headers::grpc_error};
@@ -47,7 +47,7 @@ impl Settings {
         let work = move |claim: Claim| async move {
             let (response, run) = watch(request, handler).await;
             let mut response = response.map_err(NoResult::ServiceFailed)?;
-            pass_on_give_up(run.nested, &mut response);
+            pass_on(run.nested, &mut response);
             let may_run_again = reruns || claim.is_in_steps();
             if run.had_no_effect(&response, all_or_nothing) {
                 claim.nothing_happened();
@@ -67,6 +67,7 @@ impl Settings {
             Err(NoResult::Response { response: answer.into_response(), may_run_again })
         };
         let call = self.idempotency.call().classify(Failures).codec(self.codec.clone());
+        let call = if self.in_steps { call.in_steps() } else { call };
         let call = if self.waits { call } else { call.no_wait() };
         let outcome = match (&self.hook, self.reruns) {
             (Some(hook), false) => {

@@ -17,6 +17,8 @@ use crate::{
 
 /// How long a client is kept waiting for the end of a body whose length is not known.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A unary reply is whole at once, so one that is not is a stream.
+const GRPC_PATIENCE: Duration = Duration::from_millis(10);
 
 type Fields = Vec<(Bytes, Bytes)>;
 
@@ -108,8 +110,10 @@ impl Answer {
             return Self { head, body: Read::Unfinished(body) };
         }
         let has_length = body.size_hint().exact().is_some();
+        let limit_on_time =
+            if has_type(&head.headers, "application/grpc") { GRPC_PATIENCE } else { PATIENCE };
         let patience = async move {
-            if has_length { pending().await } else { tokio::time::sleep(PATIENCE).await }
+            if has_length { pending().await } else { tokio::time::sleep(limit_on_time).await }
         };
         Self { head, body: read_until(body, limit, patience).await }
     }

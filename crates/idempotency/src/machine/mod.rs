@@ -24,6 +24,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use staunch_core::{Deadline, Stop, deadline::within_current};
+
 use crate::KeyError;
 use crate::key::{self, MAX_ID_LEN, MAX_NAME_LEN};
 use crate::settings::{LONGEST, STORE_TIMEOUT};
@@ -66,6 +68,9 @@ pub enum MachineError {
     /// The store did not answer, though it was asked again. A move may have applied.
     #[error("the state machine's store failed")]
     Store(#[from] StoreError),
+    /// The current deadline ended. A move may have applied, unless it had ended before the call.
+    #[error(transparent)]
+    Stopped(#[from] Stop),
 }
 
 /// One compare-and-set, for a [`MachineStore`] to do.
@@ -192,7 +197,7 @@ impl StateMachine {
 
     /// The thing's state, or `None` if it was never started or has expired.
     pub async fn state(&self, id: &str) -> Result<Option<String>, MachineError> {
-        Ok(in_time(self.store.state(&self.key(id)?)).await?)
+        Ok(within_current(in_time(self.store.state(&self.key(id)?))).await??)
     }
 
     async fn shift(
@@ -205,16 +210,18 @@ impl StateMachine {
         let key = self.key(id)?;
         let shift =
             Shift { from, to, mover: Token::random(), ttl: ttl.map(|ttl| ttl.min(LONGEST)) };
+        Deadline::current().check()?;
+        Ok(within_current(self.send(&key, &shift)).await??)
+    }
+
+    async fn send(&self, key: &str, shift: &Shift<'_>) -> Result<Move, StoreError> {
         for pause in RESEND_AFTER {
-            match in_time(self.store.shift(&key, &shift)).await {
-                Ok(answer) => return Ok(answer),
-                Err(error @ (StoreError::Full | StoreError::Unreadable)) => {
-                    return Err(error.into());
-                }
+            match in_time(self.store.shift(key, shift)).await {
+                last @ (Ok(_) | Err(StoreError::Full | StoreError::Unreadable)) => return last,
                 Err(_) => tokio::time::sleep(pause).await,
             }
         }
-        Ok(in_time(self.store.shift(&key, &shift)).await?)
+        in_time(self.store.shift(key, shift)).await
     }
 
     fn key(&self, id: &str) -> Result<String, KeyError> {

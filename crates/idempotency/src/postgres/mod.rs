@@ -121,7 +121,7 @@ impl PostgresStore {
         unsent.stop_waiting();
         let mut tries = 1..TRIES;
         loop {
-            let mut session = Session(&mut connection, self.table.statements());
+            let mut session = Session::Own(&mut connection, self.table.statements());
             let error = match session.apply(id, step, Some(lock_timeout)).await {
                 Ok(reply) => return Ok(Some(reply)),
                 Err(error) => connection.failed(error),

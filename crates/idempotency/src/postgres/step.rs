@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use sqlx::{PgConnection, Row, postgres::PgRow};
-use staunch_store::postgres::{Query, Statements};
+use sqlx::{PgConnection, Postgres, Row, postgres::PgRow};
+use staunch_store::{
+    AnyTransaction,
+    postgres::{Query, Statements},
+};
 
 use crate::Fingerprint;
 use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, StoreError, Token};
@@ -36,12 +39,45 @@ pub(super) fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
     Ok(Some(Record { owner: Token(row.try_get("owner")?), fingerprint, state, detail }))
 }
 
-/// A connection of the store's or of the user's, and how to send statements on it.
-pub(super) struct Session<'a>(pub &'a mut PgConnection, pub Statements);
+/// A connection of the store's or a transaction of the user's, and how to send statements on it.
+pub(super) enum Session<'a> {
+    Own(&'a mut PgConnection, Statements),
+    Users(&'a mut dyn AnyTransaction<Postgres>, Statements),
+}
 
 impl Session<'_> {
-    async fn first_row(&mut self, query: Query<'_>) -> sqlx::Result<Option<PgRow>> {
-        Ok(self.1.fetch(self.0, query).await?.pop())
+    pub(super) async fn first_row(&mut self, query: Query<'_>) -> sqlx::Result<Option<PgRow>> {
+        let mut rows = match self {
+            Self::Own(connection, statements) => statements.fetch(connection, query).await?,
+            Self::Users(tx, statements) => {
+                tx.rows(query.persistent(*statements == Statements::Named)).await?
+            }
+        };
+        Ok(rows.pop())
+    }
+
+    /// As [`apply`](Self::apply), for a claim or a result, but it writes before it reads. At
+    /// SERIALIZABLE, a read would make transactions with neighbouring keys fail each other.
+    pub(super) async fn write_first(
+        &mut self,
+        id: &RecordId,
+        step: &Step,
+    ) -> Result<Reply, StoreError> {
+        let (state, payload, lease) = match &step.action {
+            Action::Claim { lease } => ("pending", &[][..], *lease),
+            Action::Complete(Payload::Value(value)) => ("done", &value[..], Duration::ZERO),
+            _ => return self.apply(id, step, None).await,
+        };
+        let write =
+            sqlx::query(include_str!("write_first.sql")).bind(id.as_str()).bind(step.owner.0);
+        let write = write.bind(step.fingerprint.digest()).bind(state).bind(payload);
+        match self
+            .first_row(write.bind(lease.as_secs_f64()).bind(step.window.as_secs_f64()))
+            .await?
+        {
+            Some(_) => Ok(Reply::Applied),
+            None => self.apply(id, step, None).await,
+        }
     }
 
     async fn read(&mut self, id: &RecordId) -> Result<Reply, StoreError> {

@@ -4,14 +4,14 @@ use std::{any::Any, marker::PhantomData, sync::Arc};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::PgConnection;
+use sqlx::Postgres;
 use staunch_core::{SettingError, deadline::within_current};
-use staunch_store::postgres::Statements;
+use staunch_store::{AnyTransaction, postgres::Statements};
 
 use super::{PostgresStore, step::Session};
 use crate::codec::Serde;
-use crate::store::{Action, RecordId, Reply, State, Step, Token};
-use crate::{Error, Idempotency, Key, Store, StoreError};
+use crate::store::{Action, Payload, RecordId, Reply, State, Step, Token};
+use crate::{Error, Idempotency, Key, Outcome, Store, StoreError};
 
 /// What [`Idempotency::claim_in`] found.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub enum InTransaction<T> {
 
 /// The claim of a transaction that has yet to store its result.
 #[derive(Debug)]
-#[must_use = "a transaction that commits without `complete` leaves its record in doubt"]
+#[must_use = "without `complete`, staunch's transaction cannot commit, and sqlx's leaves doubt"]
 pub struct TransactionClaim<T> {
     idempotency: Idempotency,
     id: RecordId,
@@ -35,7 +35,7 @@ pub struct TransactionClaim<T> {
 }
 
 impl Idempotency {
-    /// Claims a key inside your own transaction, so that the record and the effect commit or roll
+    /// Claims a key inside your own transaction, staunch's or sqlx's, so that the record and the effect commit or roll
     /// back together. The record goes to the [`PostgresStore`](crate::PostgresStore) table of the
     /// transaction's database, so give this `Idempotency` a store on that database.
     ///
@@ -60,7 +60,7 @@ impl Idempotency {
     /// ```
     pub async fn claim_in<T: Serialize + DeserializeOwned>(
         &self,
-        transaction: &mut PgConnection,
+        transaction: &mut impl AnyTransaction<Postgres>,
         key: &Key,
     ) -> Result<InTransaction<T>, Error> {
         let Some(store) = as_postgres(&*self.0.store) else {
@@ -74,12 +74,13 @@ impl Idempotency {
         let claim = Action::Claim { lease: settings.lease };
         let claim = Step::new(Token::random(), key.fingerprint(), settings.doubt_window(), claim);
         let limit = settings.max_wait.max(settings.store_timeout);
-        let mut session = Session(transaction, statements);
-        let reply = tokio::time::timeout(limit, session.apply(&id, &claim, None));
+        let mut session = Session::Users(transaction, statements);
+        let reply = tokio::time::timeout(limit, session.write_first(&id, &claim));
         let reply = within_current(reply).await.map_err(Error::Stopped)?;
         let record = match reply.map_err(|_| Error::InProgress)?? {
             Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
             Reply::Applied => {
+                transaction.note_claim(false);
                 let idempotency = self.clone();
                 return Ok(InTransaction::First(TransactionClaim {
                     idempotency,
@@ -101,11 +102,29 @@ impl Idempotency {
 
 impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// Writes the result in the transaction that made the claim, and hands it back.
-    pub async fn complete(self, transaction: &mut PgConnection, value: T) -> Result<T, Error> {
-        let action = Action::Complete(self.idempotency.encode(&Serde, &value));
-        let complete = Step { action, window: self.idempotency.0.settings.window, ..self.claim };
-        match Session(transaction, self.statements).apply(&self.id, &complete, None).await? {
-            Reply::Applied => Ok(value),
+    pub async fn complete(
+        self,
+        transaction: &mut impl AnyTransaction<Postgres>,
+        value: T,
+    ) -> Result<T, Error> {
+        Ok(self.finish(transaction, value).await?.value)
+    }
+
+    /// As [`complete`](Self::complete), and says whether duplicates can get the result.
+    pub async fn finish(
+        self,
+        transaction: &mut impl AnyTransaction<Postgres>,
+        value: T,
+    ) -> Result<Outcome<T>, Error> {
+        let payload = self.idempotency.encode(&Serde, &value);
+        let (recorded, window) =
+            (matches!(payload, Payload::Value(_)), self.idempotency.0.settings.window);
+        let complete = Step { action: Action::Complete(payload), window, ..self.claim };
+        match Session::Users(transaction, self.statements).write_first(&self.id, &complete).await? {
+            Reply::Applied => {
+                transaction.note_claim(true);
+                Ok(Outcome { value, replayed: false, recorded })
+            }
             // The claim was rolled back or never in a transaction, and someone else has the key.
             Reply::Refused(_) => Err(Error::InProgress),
         }

@@ -1,17 +1,15 @@
 //! The store on Redis or Valkey.
 
 mod encoding;
-mod eviction;
 mod index;
 mod machine;
 
 use std::{sync::Arc, time::Duration};
 
 use staunch_redis::driver::{Cmd, Value};
-use staunch_redis::{ErrorKind, Forgetful, Redis, Script};
+use staunch_redis::{ErrorKind, EvictionWatch, Forgetful, Redis, Script};
 
 use self::encoding::{Encoded, Joined, PENDING, millis, reply};
-use self::eviction::EvictionWatch;
 use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};
 
 const SOURCE: &str = concat!(include_str!("index.lua"), include_str!("record.lua"));
@@ -83,7 +81,7 @@ impl RedisStore {
         match reason.filter(|why| !accepts(why)) {
             Some(reason) => Err(RedisConnectError::Forgetful(reason)),
             None => Ok(Self {
-                eviction: Some(EvictionWatch::new(&redis)),
+                eviction: Some(EvictionWatch::not_evicting(&redis)),
                 ..Self::allow_forgetful(redis)
             }),
         }
@@ -161,7 +159,7 @@ impl RedisStore {
 impl Store for RedisStore {
     async fn apply(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
         if let (Action::Claim { .. }, Some(eviction)) = (&step.action, &self.eviction)
-            && let Some(reason) = eviction.why_unsafe(&self.redis)
+            && let Some(reason) = eviction.check(&self.redis).await?
         {
             // Replays go on, but no work starts whose record the server might drop.
             return match self.apply(id, &Step { action: Action::Read, ..step.clone() }).await {

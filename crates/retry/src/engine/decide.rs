@@ -95,8 +95,11 @@ pub(super) fn decide(
     progress.polls += u32::from(polling);
     let hint = progress.hint_left(now);
     match progress.next_delay(retry, call.attempts, (failure.class, hint), time_left) {
-        Ok(delay) => {
+        Ok(mut delay) => {
             if polling {
+                // The server may have hung, so each poll waits longer.
+                let longer = delay.saturating_mul(1 << (progress.polls - 1).min(3));
+                delay = delay.max(longer.min(time_left / 2));
                 progress.polled_for += delay.max(Duration::from_secs(1));
             }
             let budgeted = retry.budget.is_some() && !polling && failure.class != Class::Conflict;

@@ -75,7 +75,7 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         other_attempt_running: bool,
     ) -> Outcome<T, E> {
         let (settings, until, mark) = (&*self.settings, attempt.until, attempt.mark);
-        Sign::Acted.report();
+        if self.idempotent { Sign::Acted } else { Sign::Succeeded }.report();
         FailedResponse::clear();
         if result.as_ref().is_ok_and(|value| !classifier.reached_service(value)) {
             attempt.finish(&settings.gates, Verdict::Unsent);

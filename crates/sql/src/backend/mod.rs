@@ -8,7 +8,7 @@ mod sqlite;
 use std::time::Duration;
 
 use futures_util::{FutureExt, future::BoxFuture};
-use sqlx::Executor;
+use sqlx::{Executor, IntoArguments};
 use staunch_store::Connections;
 
 use crate::Isolation;
@@ -30,15 +30,36 @@ pub struct Mode {
 #[derive(Debug)]
 pub struct Receipt {
     pub id: String,
-    /// Changes when the server restarts, after which it may give the ID out again.
-    pub server_run: String,
+    /// When the server started, which tells it from another that has the same address.
+    pub server_start: String,
+    /// When the transaction began. After a crash, the server may give the ID out again.
+    pub began: String,
 }
 
-pub trait Dialect: sqlx::Database {
-    /// Whether the database runs in this process.
+/// What a server does unless it is told otherwise. It is asked once for each pool.
+#[derive(Clone, Copy, Debug)]
+pub struct Defaults {
+    pub limit: Option<Duration>,
+    pub isolation: Isolation,
+    /// Whether it can notice that a client has gone while its statement waits.
+    pub checks_clients: bool,
+}
+
+/// What has become of a transaction after statements that were not seen.
+pub enum Checked {
+    Ended,
+    /// It goes on, with this limit on its statements.
+    Open(Option<Duration>),
+}
+
+type Reply<'a, T> = BoxFuture<'a, sqlx::Result<T>>;
+
+pub trait Dialect: sqlx::Database<Arguments: IntoArguments<Self>> {
+    /// Whether the database runs in this process. It then answers every request, cannot limit a
+    /// statement's time, and has no functions that write.
     const IS_EMBEDDED: bool = false;
-    /// Whether the server can stop a statement that runs too long.
-    const LIMITS_STATEMENTS: bool = false;
+    /// Whether the server can be asked about a commit whose reply was lost.
+    const GIVES_RECEIPTS: bool = false;
     /// Undoes what a read-only BEGIN leaves on the connection.
     const AFTER_READ_ONLY: Option<&str> = None;
 
@@ -49,35 +70,42 @@ pub trait Dialect: sqlx::Database {
 
     fn rows_affected(result: &Self::QueryResult) -> u64;
 
-    fn begin(mode: Mode) -> String;
+    fn defaults(_: &mut Self::Connection) -> Reply<'_, Defaults> {
+        let isolation = Isolation::Serializable;
+        async move { Ok(Defaults { limit: None, isolation, checks_clients: false }) }.boxed()
+    }
 
-    /// The limit that the server puts on statements of its own accord.
-    fn own_limit(_: &mut Self::Connection) -> BoxFuture<'_, sqlx::Result<Option<Duration>>> {
+    fn begin(mode: Mode, defaults: Defaults) -> String;
+
+    /// Sends `begin`, for a transaction that is about to write.
+    fn begin_with_receipt(_: &mut Self::Connection, _begin: String) -> Reply<'_, Option<Receipt>> {
         async { Ok(None) }.boxed()
     }
 
-    /// Whether the transaction has outlived statements that it did not see.
-    fn is_still_open(_: &mut Self::Connection) -> BoxFuture<'_, bool> {
-        async { true }.boxed()
+    /// The receipt of a transaction that has written.
+    fn receipt(_: &mut Self::Connection) -> Reply<'_, Option<Receipt>> {
+        async { Ok(None) }.boxed()
     }
 
-    /// Fails if COMMIT would only roll back. Gives a receipt if there is one to give.
-    fn before_commit(_: &mut Self::Connection) -> BoxFuture<'_, sqlx::Result<Option<Receipt>>> {
-        async { Ok(None) }.boxed()
+    fn check(connection: &mut Self::Connection) -> Reply<'_, Checked>;
+
+    /// Makes sure that a ROLLBACK is no error.
+    fn reopen_if_ended(_: &mut Self::Connection) -> BoxFuture<'_, ()> {
+        async {}.boxed()
     }
 
     /// Whether the transaction committed. An error is worth asking again; `None` is final.
-    fn committed<'a>(
-        _: &'a Connections<Self>,
-        _: &'a Receipt,
-    ) -> BoxFuture<'a, sqlx::Result<Option<bool>>> {
+    fn committed<'a>(_: &'a Connections<Self>, _: &'a Receipt) -> Reply<'a, Option<bool>> {
         async { Ok(None) }.boxed()
     }
-}
 
-/// The SQL that limits each later statement of the transaction. Zero is no limit to the server, so
-/// a limit is rounded up.
-pub fn limit_statements(limit: Option<Duration>) -> String {
-    let millis = limit.map_or(0, |limit| (limit.as_millis() + 1).min(i32::MAX as u128));
-    format!("SET LOCAL statement_timeout = {millis}")
+    /// A place in a primary's log that is past every commit so far, if it has a log to ship.
+    fn log_position(_: &mut Self::Connection) -> Reply<'_, Option<i64>> {
+        async { Ok(None) }.boxed()
+    }
+
+    /// How much of that log a replica has replayed, if it can tell.
+    fn replayed_position(_: &mut Self::Connection) -> Reply<'_, Option<i64>> {
+        async { Ok(None) }.boxed()
+    }
 }

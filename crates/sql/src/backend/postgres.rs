@@ -1,15 +1,26 @@
 use std::time::Duration;
 
-use futures_util::{FutureExt, future::BoxFuture};
-use sqlx::{Connection, Executor, PgConnection, Postgres, Row, postgres::PgQueryResult};
-use staunch_store::Connections;
+use futures_util::{FutureExt, TryFutureExt};
+use sqlx::{
+    AssertSqlSafe, Connection, Executor, FromRow, PgConnection, Postgres, Row,
+    postgres::{PgQueryResult, PgRow},
+};
+use staunch_store::{Connections, sqlstate::has_code};
 
-use super::{Dialect, Mode, Receipt};
+use super::{Checked, Defaults, Dialect, Mode, Receipt, Reply};
 use crate::{Fault, Isolation};
+
+const IN_FAILED_TRANSACTION: &str = "25P02";
+const UNKNOWN_SETTING: &str = "42704";
+/// Makes the server stop a statement whose client has gone. It needs version 14, and not Windows.
+const CHECK_CLIENT: &str = "SET LOCAL client_connection_check_interval = '1s'";
+/// What follows the transaction's ID in a receipt.
+const REST_OF_RECEIPT: &str =
+    "extract(epoch FROM pg_postmaster_start_time())::text, extract(epoch FROM now())::text";
 
 // No query here is a named prepared statement, which a pooler in transaction mode may not keep.
 impl Dialect for Postgres {
-    const LIMITS_STATEMENTS: bool = true;
+    const GIVES_RECEIPTS: bool = true;
 
     fn connections(pool: sqlx::PgPool) -> Connections<Self> {
         Connections::new(pool)
@@ -23,50 +34,92 @@ impl Dialect for Postgres {
         result.rows_affected()
     }
 
-    fn begin(mode: Mode) -> String {
+    fn begin(mode: Mode, defaults: Defaults) -> String {
         let isolation = match mode.isolation {
             None => "",
             Some(Isolation::ReadCommitted) => " ISOLATION LEVEL READ COMMITTED",
             Some(Isolation::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
             Some(Isolation::Serializable) => " ISOLATION LEVEL SERIALIZABLE",
         };
-        ["BEGIN", isolation, if mode.read_only { " READ ONLY" } else { "" }].concat()
+        let access = if mode.read_only { " READ ONLY" } else { "" };
+        let check = if defaults.checks_clients { CHECK_CLIENT } else { "" };
+        // The setting lasts as long as the transaction does, which `check` relies on.
+        format!("BEGIN{isolation}{access}; SET LOCAL staunch.open = on; {check}")
     }
 
-    fn own_limit(connection: &mut PgConnection) -> BoxFuture<'_, sqlx::Result<Option<Duration>>> {
-        let sql = "SELECT setting::int8 FROM pg_settings WHERE name = 'statement_timeout'";
+    fn defaults(connection: &mut PgConnection) -> Reply<'_, Defaults> {
+        let sql =
+            "SELECT current_setting('statement_timeout'), current_setting('transaction_isolation')";
         Box::pin(async move {
-            let millis: i64 = connection.fetch_one(sql).await?.try_get(0)?;
-            Ok((millis > 0).then(|| Duration::from_millis(millis.unsigned_abs())))
+            let row = connection.fetch_one(sql).await?;
+            let isolation = match row.try_get(1)? {
+                "serializable" => Isolation::Serializable,
+                "repeatable read" => Isolation::RepeatableRead,
+                _ => Isolation::ReadCommitted,
+            };
+            // Two statements make a transaction, outside which SET LOCAL draws a warning.
+            let checks_clients =
+                match connection.execute(AssertSqlSafe(format!("{CHECK_CLIENT}; SELECT"))).await {
+                    Err(sqlx::Error::Database(_)) => false,
+                    other => other.map(|_| true)?,
+                };
+            Ok(Defaults { limit: limit(row.try_get(0)?), isolation, checks_clients })
         })
     }
 
-    fn before_commit(
+    fn begin_with_receipt(
         connection: &mut PgConnection,
-    ) -> BoxFuture<'_, sqlx::Result<Option<Receipt>>> {
-        let receipt = connection.fetch_one(include_str!("receipt.sql"));
-        let receipt = receipt.map(|row| sqlx::FromRow::from_row(&row?));
-        let read = |row: sqlx::Result<(Option<String>, String)>| match row {
-            Ok((id, server_run)) => Ok(id.map(|id| Receipt { id, server_run })),
-            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("25P02") => {
-                Err(Fault::Aborted.into())
+        begin: String,
+    ) -> Reply<'_, Option<Receipt>> {
+        // On a standby it is for the user's statement to be refused.
+        let id = "CASE WHEN NOT pg_is_in_recovery() THEN pg_current_xact_id()::text END";
+        let sql = format!("{begin}; SELECT {id}, {REST_OF_RECEIPT}");
+        connection.fetch_one(AssertSqlSafe(sql)).map(receipt).boxed()
+    }
+
+    fn receipt(connection: &mut PgConnection) -> Reply<'_, Option<Receipt>> {
+        let sql = format!("SELECT pg_current_xact_id_if_assigned()::text, {REST_OF_RECEIPT}");
+        connection.fetch_one(AssertSqlSafe(sql)).map(receipt).boxed()
+    }
+
+    /// SHOW, unlike SELECT, takes no snapshot.
+    fn check(connection: &mut PgConnection) -> Reply<'_, Checked> {
+        let checked = |rows: sqlx::Result<Vec<PgRow>>| match rows.as_deref() {
+            Ok([open, timeout]) if open.try_get::<&str, _>(0)? == "on" => {
+                Ok(Checked::Open(limit(timeout.try_get(0)?)))
             }
-            Err(error) => Err(error),
+            Err(error) if has_code(error, IN_FAILED_TRANSACTION) => Err(Fault::Aborted.into()),
+            Err(error) if has_code(error, UNKNOWN_SETTING) => Ok(Checked::Ended),
+            _ => rows.map(|_| Checked::Ended),
         };
-        receipt.map(read).boxed()
+        connection.fetch_all("SHOW staunch.open; SHOW statement_timeout").map(checked).boxed()
+    }
+
+    fn log_position(connection: &mut PgConnection) -> Reply<'_, Option<i64>> {
+        position(connection, include_str!("log_position.sql"))
+    }
+
+    fn replayed_position(connection: &mut PgConnection) -> Reply<'_, Option<i64>> {
+        let sql =
+            "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() - '0/0' END::int8";
+        position(connection, sql)
     }
 
     fn committed<'a>(
         connections: &'a Connections<Self>,
         receipt: &'a Receipt,
-    ) -> BoxFuture<'a, sqlx::Result<Option<bool>>> {
+    ) -> Reply<'a, Option<bool>> {
         Box::pin(async move {
             let mut connection = connections.acquire().await?;
             // A transaction keeps an unnamed statement's two round trips on one server connection.
             let mut tx = connection.begin().await?;
             let status = sqlx::query_scalar(include_str!("status.sql")).persistent(false);
-            let status: Option<String> =
-                status.bind(&receipt.id).bind(&receipt.server_run).fetch_one(&mut *tx).await?;
+            let status: Option<String> = status
+                .bind(&receipt.id)
+                .bind(&receipt.server_start)
+                .bind(&receipt.began)
+                .fetch_one(&mut *tx)
+                .await?;
             match status.as_deref() {
                 Some("committed") => Ok(Some(true)),
                 Some("aborted") => Ok(Some(false)),
@@ -75,4 +128,23 @@ impl Dialect for Postgres {
             }
         })
     }
+}
+
+fn receipt(row: sqlx::Result<PgRow>) -> sqlx::Result<Option<Receipt>> {
+    let (id, server_start, began): (Option<String>, _, _) = FromRow::from_row(&row?)?;
+    Ok(id.map(|id| Receipt { id, server_start, began }))
+}
+
+/// It is `None` on a server that has no such function.
+fn position<'a>(connection: &'a mut PgConnection, sql: &'static str) -> Reply<'a, Option<i64>> {
+    let position = connection.fetch_one(sql).and_then(async |row| row.try_get(0));
+    position.map(|it| if let Err(sqlx::Error::Database(_)) = it { Ok(None) } else { it }).boxed()
+}
+
+/// Reads a time as the server shows it, such as `200ms`. Zero has no unit, and is no limit.
+fn limit(shown: &str) -> Option<Duration> {
+    let (count, unit) = shown.split_at(shown.find(char::is_alphabetic)?);
+    let units = [("ms", 1), ("s", 1000), ("min", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
+    let (_, millis) = units.into_iter().find(|(name, _)| *name == unit)?;
+    Some(Duration::from_millis(count.parse::<u64>().ok()? * millis))
 }

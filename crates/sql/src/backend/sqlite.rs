@@ -2,7 +2,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Executor, Sqlite, SqliteConnection, sqlite::SqliteQueryResult};
 use staunch_store::Connections;
 
-use super::{Dialect, Mode};
+use super::{Checked, Defaults, Dialect, Mode, Reply};
 
 impl Dialect for Sqlite {
     const IS_EMBEDDED: bool = true;
@@ -22,13 +22,20 @@ impl Dialect for Sqlite {
 
     /// SQLite is always serialisable. A writer locks at once, because it can wait for the lock only
     /// while it has read nothing.
-    fn begin(mode: Mode) -> String {
+    fn begin(mode: Mode, _: Defaults) -> String {
         if mode.read_only { "PRAGMA query_only = ON; BEGIN" } else { "BEGIN IMMEDIATE" }.into()
     }
 
     /// Some errors roll the whole transaction back, and each later statement would then commit by
     /// itself. BEGIN is refused inside a transaction, and otherwise leaves one to roll back.
-    fn is_still_open(connection: &mut SqliteConnection) -> BoxFuture<'_, bool> {
-        connection.execute("BEGIN").map(|begun| begun.is_err()).boxed()
+    fn check(connection: &mut SqliteConnection) -> Reply<'_, Checked> {
+        let checked =
+            |begun: sqlx::Result<_>| Ok(begun.map_or(Checked::Open(None), |_| Checked::Ended));
+        connection.execute("BEGIN").map(checked).boxed()
+    }
+
+    /// Otherwise the connection would be closed, and a database in memory lost with it.
+    fn reopen_if_ended(connection: &mut SqliteConnection) -> BoxFuture<'_, ()> {
+        Self::check(connection).map(drop).boxed()
     }
 }

@@ -50,6 +50,11 @@ impl Serde {
     pub fn encode_plain(value: &impl Serialize, size_hint: usize) -> Result<Bytes, CodecError> {
         Ok(write::write(value, size_hint, false)?.bytes.into_boxed_slice().into())
     }
+
+    /// Decodes bytes that are borrowed.
+    pub fn decode_slice<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
+        Ok(read::read(bytes)?.0)
+    }
 }
 
 impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
@@ -77,7 +82,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Serde {
     }
 
     fn decode(&self, bytes: Bytes) -> Result<T, CodecError> {
-        Ok(read::read(&bytes)?.0)
+        Self::decode_slice(&bytes)
     }
 }
 

@@ -71,25 +71,45 @@ impl<DB: Database> HeldConnection<DB> {
         }
     }
 
+    /// What can tell that this connection has fallen silent, while the connection itself is in use.
+    pub fn watch(&self) -> SilenceWatch<DB> {
+        let (from, began) = (self.from.clone(), self.began.clone());
+        SilenceWatch { from, began, queued_before: self.queued_before }
+    }
+
+    /// [`SilenceWatch::silence`], for one reply.
+    pub fn silence(&self) -> impl Future<Output = sqlx::Error> + Send + use<DB> {
+        let watch = self.watch();
+        async move { watch.silence().await }
+    }
+}
+
+/// See [`HeldConnection::watch`].
+#[derive(Debug)]
+pub struct SilenceWatch<DB: Database> {
+    from: Connections<DB>,
+    began: RangeInclusive<Instant>,
+    queued_before: u64,
+}
+
+impl<DB: Database> SilenceWatch<DB> {
     /// Await this beside a reply. It ends if the reply will never come: others want the connection,
     /// and the server says twice that it is running nothing for it.
-    pub fn silence(&self) -> impl Future<Output = sqlx::Error> + Send + use<DB> {
-        let (from, began, queued) = (self.from.clone(), self.began.clone(), self.queued_before);
-        async move {
-            sleep(from.0.silence).await;
-            let is_silent = async || {
-                from.0.queued.load(Relaxed) != queued
-                    && from.busy().await.is_some_and(|it| !it.is_standby && !it.may_run(&began))
-            };
-            loop {
-                let was_silent = Box::pin(is_silent()).await;
-                sleep(LOOK_EVERY).await;
-                if was_silent && Box::pin(is_silent()).await {
-                    let why = "the connection is silent, and the server is not working for it";
-                    return io::Error::new(io::ErrorKind::TimedOut, why).into();
-                }
+    pub async fn silence(&self) -> sqlx::Error {
+        sleep(self.from.0.silence).await;
+        loop {
+            let was_silent = Box::pin(self.is_silent()).await;
+            sleep(LOOK_EVERY).await;
+            if was_silent && Box::pin(self.is_silent()).await {
+                let why = "the connection is silent, and the server is not working for it";
+                return io::Error::new(io::ErrorKind::TimedOut, why).into();
             }
         }
+    }
+
+    async fn is_silent(&self) -> bool {
+        self.from.0.queued.load(Relaxed) != self.queued_before
+            && self.from.busy().await.is_some_and(|it| !it.is_standby && !it.may_run(&self.began))
     }
 }
 

@@ -24,7 +24,7 @@ use std::{
 };
 
 use activity::{Activity, Busy, LOOK_EVERY};
-pub use held::HeldConnection;
+pub use held::{HeldConnection, SilenceWatch};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 use tokio::{

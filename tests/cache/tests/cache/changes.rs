@@ -66,7 +66,11 @@ impl Shop {
     async fn open(column: &'static str) -> Self {
         let settings =
             ["wal_level=logical", "synchronous_standby_names=absent", "synchronous_commit=local"];
-        let (server, events) = (Postgres::start_with(&settings).await, Events::default());
+        Self::on(Postgres::start_with(&settings).await, column).await
+    }
+
+    async fn on(server: Postgres, column: &'static str) -> Self {
+        let events = Events::default();
         let pool = PgPool::connect(&server.url()).await.unwrap();
         let cache = Cache::builder("test", HOUR).listener(events.listener()).build().await.unwrap();
         let shop = Self { server, pool, cache, events, column };
@@ -91,7 +95,7 @@ impl Shop {
                 })
                 .await
         });
-        self.until("SELECT active FROM pg_replication_slots").await;
+        self.until("SELECT bool_and(active) FROM pg_replication_slots").await;
         task
     }
 
@@ -197,4 +201,91 @@ async fn a_key_that_the_log_omits_clears_the_cache_until_the_identity_is_full() 
             PostgresChanges::connect(&url, slot, publication).await.unwrap_err().to_string();
         assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn the_feed_never_stands_in_for_a_synchronous_standby() {
+    let server = Postgres::start_with(&[
+        "wal_level=logical",
+        "synchronous_standby_names=*",
+        "synchronous_commit=local",
+    ]);
+    let shop = Shop::on(server.await, "id").await;
+    let _following = shop.follow().await;
+    shop.run("UPDATE product SET price = 11").await;
+    shop.until("SELECT write_lsn IS NOT NULL FROM pg_stat_replication WHERE state = 'streaming'")
+        .await;
+
+    // The standby comes second, so the server would prefer the feed if it could.
+    let _standby = shop.server.standby().await;
+    shop.until("SELECT sync_state = 'sync' FROM pg_stat_replication WHERE application_name = 'walreceiver'").await;
+    shop.run("SET LOCAL synchronous_commit = on; UPDATE product SET price = 12").await;
+    shop.until_price("1", Some(12)).await;
+}
+
+#[tokio::test]
+async fn the_feed_recovers_when_its_publication_is_made_again() {
+    let shop = Shop::open("id").await;
+    let _following = shop.follow().await;
+    assert_eq!(shop.price("1").await, Some(10));
+    shop.run("DROP PUBLICATION products").await;
+    shop.run("UPDATE product SET price = 11").await;
+    shop.run("CREATE PUBLICATION products FOR TABLE product").await;
+    shop.until_price("1", Some(11)).await;
+    shop.run("UPDATE product SET price = 12").await;
+    shop.until_price("1", Some(12)).await;
+}
+
+#[tokio::test]
+async fn each_process_without_redis_hears_every_change_though_they_name_one_slot() {
+    let mut shop = Shop::open("id").await;
+    let first = (shop.follow().await, shop.cache.clone());
+    shop.cache = Cache::builder("test", HOUR).build().await.unwrap();
+    let _second = shop.follow().await;
+    shop.until("SELECT count(*) = 2 FROM pg_stat_replication WHERE state = 'streaming'").await;
+    for (price, sql) in
+        [(11, "UPDATE product SET price = 11"), (12, "UPDATE product SET price = 12")]
+    {
+        shop.price("1").await;
+        shop.run(sql).await;
+        shop.until_price("1", Some(price)).await;
+        first.0.abort();
+    }
+    // It takes the named slot over, which would otherwise keep the log for ever.
+    shop.until("SELECT bool_and(active AND NOT temporary) FROM pg_replication_slots").await;
+}
+
+#[tokio::test]
+async fn partitions_are_named_for_their_table_and_may_not_be_hidden() {
+    let shop = Shop::open("id").await;
+    shop.run(
+        "DROP TABLE product; CREATE TABLE product (id text PRIMARY KEY, price int) PARTITION BY LIST (id);
+         CREATE TABLE one PARTITION OF product FOR VALUES IN ('1'); CREATE TABLE rest PARTITION OF product DEFAULT;
+         ALTER PUBLICATION products ADD TABLE product; INSERT INTO product VALUES ('1', 10), ('2', 20)",
+    )
+    .await;
+    let connect = async || PostgresChanges::connect(&shop.server.url(), "cache", "products").await;
+    let follow = shop.cache.follow_postgres(connect().await.unwrap(), |row| {
+        row.get("id")
+            .filter(|_| row.table() == "product")
+            .map_or(Affected::nothing(), Affected::key)
+    });
+    let change = async {
+        shop.until("SELECT active FROM pg_replication_slots").await;
+        for (sql, key, price) in [
+            ("UPDATE product SET price = 11", "1", Some(11)),
+            ("UPDATE product SET price = 12", "1", Some(12)),
+            ("TRUNCATE one", "1", None),
+            ("DROP TABLE rest", "2", None),
+        ] {
+            shop.price(key).await;
+            shop.run(sql).await;
+            shop.until_price(key, price).await;
+        }
+    };
+    tokio::select! { _ = follow => {}, () = change => {} }
+    shop.run("ALTER PUBLICATION products SET (publish_via_partition_root = true)").await;
+    assert!(
+        connect().await.unwrap_err().to_string().contains("publish_via_partition_root = false")
+    );
 }

@@ -39,8 +39,20 @@ async fn contract(cache: Cache<u64>, writer: Cache<u64>) {
         gets_through(&cache, "absent 7").await && gets_through(&cache, "added meanwhile").await
     );
 
+    // The row is committed after the listing, and read before the write has ended.
+    let rebuild = async || {
+        let second = || stream::iter([Err::<&str, _>("a second build must not list")]);
+        let listing = || {
+            stream::once(async { cache.build_filter(second).await.map(|built| built.to_string()) })
+        };
+        cache.build_filter(listing).await.unwrap() && gets_through(&cache, "new row").await
+    };
+    assert!(cache.write("new row", rebuild).await && gets_through(&cache, "false").await);
+
     let broken = || stream::iter([Ok("0"), Err("the query failed")]);
     assert!(cache.build_filter(broken).await.is_err() && gets_through(&cache, "unlisted").await);
+    testkit::wait_until("the next build", async || cache.build_filter(broken).await.is_err()).await;
+    cache.clear().await.unwrap();
     let overtaken = || stream::once(async { writer.clear().await.map(|()| "0") });
     assert!(!cache.build_filter(overtaken).await.unwrap() && gets_through(&cache, "other").await);
 }
@@ -79,4 +91,16 @@ async fn a_filter_that_is_lost_or_restored_from_a_snapshot_turns_nothing_away() 
     server.execute(&["FLUSHALL"]).await;
     cache.invalidate("one").await.unwrap();
     assert!(gets_through(&cache, "two").await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_filter_in_process_lasts_only_as_long_as_not_found_does() {
+    let cache = Cache::builder("test", HOUR).filter(100).build().await.unwrap();
+    cache.build_filter(|| stream::iter([io::Result::Ok("old")])).await.unwrap();
+    assert!(!gets_through(&cache, "made by another process").await);
+    tokio::time::sleep(HOUR / 12).await;
+    assert!(
+        gets_through(&cache, "made by another process").await
+            && !cache.filter_is_ready().await.unwrap()
+    );
 }

@@ -6,6 +6,8 @@ mod in_process;
 mod on_redis;
 mod outages;
 mod proof;
+mod slow_loads;
+mod transactions;
 
 use std::{
     io,

@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use staunch_cache::Cache;
 use staunch_core::events::What;
-use staunch_redis::driver::cmd;
 use testkit::{Cluster, Proxy, RedisConfig, RedisServer, Worker, wait_until, worker};
 use tokio::sync::Notify;
 
@@ -234,13 +233,63 @@ async fn values_come_back_from_redis_exactly_and_the_format_is_pinned() {
     }
     assert!((3200..=3600).contains(&server.query::<u32>(&["TTL", "staunch:cache:{test:b}"]).await));
 
-    let stored = b"\x01\x00\xff\x00\x00\x00\x00\x00\x00\x81\xa5price\x07";
-    connect(server.url()).await.command::<()>(cmd("SET").arg(ENTRY).arg(stored)).await.unwrap();
     let cache = on_redis::<HashMap<String, u8>>(server.url()).await.build().await.unwrap();
+    cache.get_or_load("a", async || anyhow::Ok(Some([("price".into(), 7)].into()))).await.unwrap();
+    let stored: Vec<u8> = server.query(&["GET", ENTRY]).await;
+    let (value, run) = stored[9..].split_last_chunk::<8>().unwrap();
+    assert_eq!((stored[0], value), (2, &b"\x01\x0c\t\x05price\x17\r"[..]));
+    let info: String = server.query(&["INFO", "server"]).await;
+    assert!(info.contains(&format!("run_id:{}", String::from_utf8_lossy(run))));
+}
+
+#[tokio::test]
+async fn both_tiers_give_the_same_value() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Product {
+        discount: Option<Option<u8>>,
+        #[serde(skip)]
+        scratch: u8,
+    }
+    let server = RedisServer::start().await;
+    for _ in 0..2 {
+        let cache = on_redis(server.url()).await.build().await.unwrap();
+        let load = async || anyhow::Ok(Some(Product { discount: Some(None), scratch: 9 }));
+        let expected = Some(Product { discount: Some(None), scratch: 0 });
+        assert_eq!(cache.get_or_load("a", load).await.unwrap(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_restart_from_a_snapshot_brings_no_invalidated_value_back() {
+    let (mut server, source) = (RedisServer::start().await, Source::default());
+    let open = async |url| on_redis(url).await.local_ttl(Duration::ZERO).build().await.unwrap();
+    let cache = open(server.url()).await;
+    source.read(&cache, "a").await;
+    source.read(&cache, "b").await;
+    server.execute(&["SAVE"]).await;
+    source.set(1);
+    cache.invalidate_many(&["a", "b"]).await.unwrap();
+    server.restart().await;
     assert_eq!(
-        cache.get_or_load("a", || async { Err("a miss") }).await.unwrap().unwrap()["price"],
-        7
+        (source.read(&cache, "a").await, source.read(&open(server.url()).await, "b").await),
+        (1, 1)
     );
+}
+
+#[tokio::test]
+async fn a_hung_loader_delays_another_process_for_little_more_than_a_lease() {
+    let (server, source) = (RedisServer::start().await, Source::default());
+    let open =
+        async || on_redis(server.url()).await.lease(Duration::from_secs(1)).build().await.unwrap();
+    let (sick, healthy, third) = (open().await, open().await, open().await);
+    let others = async {
+        wait_until("the lease", || async { server.query(&["EXISTS", LEASE]).await }).await;
+        source.read(&healthy, "a").await + source.read(&third, "a").await
+    };
+    tokio::select! {
+        _ = sick.get_or_load("a", pending::<io::Result<Option<u64>>>) => unreachable!(),
+        _ = others => assert_eq!(source.loads(), 1),
+    }
 }
 
 #[tokio::test]
@@ -249,7 +298,13 @@ async fn one_process_refreshes_a_hot_key_while_the_others_read_on() {
     // The cache's TTL is an hour, so an entry with a minute left is due.
     let brief = Cache::builder("test", Duration::from_secs(60)).redis(connect(server.url()).await);
     source.read(&brief.redis_timeout(crate::LONG).build().await.unwrap(), "a").await;
-    let here = on_redis(server.url()).await.hot_threshold(5).build().await.unwrap();
+    let here = on_redis(server.url())
+        .await
+        .soft_timeout(crate::LONG)
+        .hot_threshold(5)
+        .build()
+        .await
+        .unwrap();
     let there = on_redis(server.url()).await.hot_threshold(5).build().await.unwrap();
     let (began, finish) = (Notify::new(), Notify::new());
     let refreshing = async {

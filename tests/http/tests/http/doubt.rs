@@ -33,6 +33,7 @@ async fn a_failure_leaves_doubt_unless_nothing_happened() {
         let open = Stop::circuit_open(ms(1));
         match uri.path() {
             "/breaker" => open.into_response(),
+            "/inner" => Stop::Idempotency(staunch::KeyRefusal::InProgress).into_response(),
             "/marked" => (NothingHappened, open).into_response(),
             "/problem" => Problem::from(open).nothing_happened().into_response(),
             "/refused" => Problem::from(Error::failed((), Class::Permanent)).into_response(),
@@ -43,6 +44,7 @@ async fn a_failure_leaves_doubt_unless_nothing_happened() {
     };
     for (path, by_default, all_or_nothing) in [
         ("/breaker", InDoubt, Free),
+        ("/inner", InDoubt, InDoubt),
         ("/marked", Free, Free),
         ("/problem", Free, Free),
         ("/refused", InDoubt, Free),
@@ -89,6 +91,16 @@ async fn doubts_in_which_no_call_can_have_taken_effect_are_freed_in_bulk() {
         }
         Ok::<_, Problem>(())
     };
+    let atomic = records();
+    let (url, _) = behind(keyed_by(atomic.clone()).all_or_nothing(), handler).await;
+    for calls in ["refused", "paid refused"] {
+        send(pay(&url, calls).body(calls)).await;
+    }
+    assert_eq!(
+        Vec::from_iter(doubts(&atomic).await.iter().map(|it| it.key().id())),
+        ["paid refused"]
+    );
+
     let records = records();
     let (url, _) = behind(keyed_by(records.clone()), handler).await;
     for calls in ["refused", "paid refused", "timed_out"] {
@@ -115,4 +127,24 @@ async fn the_layers_hook_settles_a_doubt_with_no_duplicate() {
     testkit::wait_until("the hook", || async { doubts(&records).await.is_empty() }).await;
     let answer = async || Some(send(pay(&url, "k")).await).filter(|it| it.0 != 409);
     assert_eq!(testkit::wait_for("the replay", answer).await, (200, true, "charge 1".into()));
+}
+
+#[tokio::test]
+async fn layers_that_share_records_but_not_a_hook_are_refused() {
+    let records = records();
+    let hooked = keyed_by(records.clone()).recover(async |_| Recovery::NeverHappened);
+    let ((charges, runs), _refunds) =
+        (behind(hooked, counting).await, behind(keyed_by(records), counting).await);
+    let (status, _, body) = send(pay(&charges, "k")).await;
+    assert!((status, runs.get()) == (500, 0) && body.contains("a name of its own"), "{body}");
+}
+
+#[tokio::test]
+async fn a_refusal_that_is_passed_on_after_an_effect_says_so() {
+    let handler = async || {
+        Policy::standard("gateway").call(|| async { Ok::<_, Class>(()) }).await.unwrap();
+        StatusCode::TOO_MANY_REQUESTS
+    };
+    let (url, _) = behind(keyed(), handler).await;
+    assert_eq!(plain().post(url).send().await.unwrap().headers()["x-effect"], "unknown");
 }

@@ -132,7 +132,7 @@ async fn handle(State(shop): State<Arc<Shop>>, Path(seed): Path<u64>) -> Result<
         };
         match &key {
             _ if done == case.effects => {}
-            Some(key) => drop(shop.records.step(&done.to_string()).run(key, effect).await?),
+            Some(key) => shop.records.step(&done.to_string()).run(key, effect).await?.value,
             None => effect().await.unwrap(),
         }
     }
@@ -183,7 +183,7 @@ async fn no_effect_doubles_no_refusal_is_false_and_no_key_is_lost() {
     });
     let (dead, _socket) = refusing();
     let app = Router::new()
-        .route("/{seed}", post(handle).layer(keyed_by(records.clone())))
+        .route("/{seed}", post(handle).layer(keyed_by(records.clone()).in_steps()))
         .route("/done", any(async || ()))
         .route("/busy", any(async || StatusCode::TOO_MANY_REQUESTS))
         .route("/dead", any(async move || Redirect::to(&dead)));

@@ -60,7 +60,10 @@ async fn an_operator_can_correct_a_result_or_forget_it() {
         assert!(matches!(replayed(&calls, &key).await, Err(Error::Unreplayable(_))));
 
         let doubt = calls.reopen(&key).await.unwrap().unwrap();
-        assert!(matches!(replayed(&calls, &key).await, Err(Error::InDoubt)));
+        let hooked =
+            calls.clone().settle_after(ms(0)).recover(async |_| Recovery::<u32>::NeverHappened);
+        timeout(ms(300), hooked.clone().reconcile()).await.unwrap_err();
+        assert!(matches!(hooked.run(&key, forbidden).await, Err(Error::InDoubt)));
         calls.resolve(&doubt, Recovery::Found(7)).await.unwrap();
         assert_eq!(replayed(&calls, &key).await.unwrap(), 7);
 
@@ -85,10 +88,11 @@ async fn a_retry_replays_the_steps_that_finished_and_carries_on() {
             Ok::<_, staunch_core::BoxError>(receipt)
         };
         for _ in 0..2 {
-            calls.run_with(&key(), order).await.unwrap_err();
-            assert!(is_in_doubt(&calls, &key()).await);
+            calls.in_steps().run_with(&key(), order).await.unwrap_err();
+            // Code that knows of no steps, as after a deploy is rolled back, must not run.
+            assert!(matches!(replayed(&calls, &key()).await, Err(Error::InDoubt)));
         }
-        let outcome = calls.run_with(&key(), order).await.unwrap();
+        let outcome = calls.in_steps().run_with(&key(), order).await.unwrap();
         assert_eq!((outcome.value, charges.count(), shipments.count()), (1, 1, 3));
     })
     .await;
@@ -106,7 +110,7 @@ async fn a_step_in_doubt_is_not_run_again() {
             .map(drop)
     };
     for _ in 0..3 {
-        calls.run_with(&key(), order).await.unwrap_err();
+        calls.in_steps().run_with(&key(), order).await.unwrap_err();
     }
     assert_eq!(charges.count(), 1);
 }
@@ -135,4 +139,18 @@ async fn reconcilers_share_their_turns_and_back_off_until_the_hook_knows() {
     sleep(secs(87_000)).await;
     assert_eq!(replayed(&process(), &key_of("unknown for a day")).await.unwrap(), 7);
     assert!((140..170).contains(&asked.count()), "{}", asked.count());
+}
+
+#[tokio::test(start_paused = true)]
+async fn hooks_that_hang_keep_no_other_doubt_waiting_for_long() {
+    let calls = in_memory();
+    for key in (0..100).map(key_of).chain([key()]) {
+        put_in_doubt(&calls, &key).await;
+    }
+    let hook = async |doubt: Doubt| match *doubt.key() == key() {
+        true => Recovery::Found(7u32),
+        false => std::future::pending().await,
+    };
+    timeout(secs(25), calls.recover(hook).reconcile()).await.unwrap_err();
+    assert_eq!(replayed(&calls, &key()).await.unwrap(), 7);
 }

@@ -110,7 +110,9 @@ async fn many_names_locked_once_each_leave_one_key_behind() {
         }
     }))
     .await;
-    assert_eq!(server.query::<Vec<String>>(&["KEYS", "*"]).await, ["staunch:fence:{0}"]);
+    // Beside it is the log of recent releases, which expires.
+    assert_eq!(server.query::<u32>(&["DBSIZE"]).await, 2);
+    assert!(server.query::<i32>(&["TTL", "staunch:released:{0}"]).await > 0);
 }
 
 #[tokio::test]
@@ -120,4 +122,50 @@ async fn a_lease_that_makes_no_sense_is_named() {
         let error = connect(server.url()).await.lease(lease).try_acquire("a").await.unwrap_err();
         assert!(error.to_string().contains("`lease`"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn waiters_in_several_processes_are_served_in_order_without_polling() {
+    let server = RedisServer::start().await;
+    let processes = join_all((0..3).map(|_| connect(server.url()))).await;
+    let (first, served) = (processes[0].try_acquire("a").await.unwrap(), &Mutex::new(Vec::new()));
+    let wait = async |number: usize| {
+        tokio::time::sleep(Duration::from_millis(50) * number as u32).await;
+        let work = async |_| {
+            served.lock().unwrap().push(number);
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        };
+        processes[[0, 1, 1, 2, 0][number % 5]].run("a", LONG, work).await.unwrap();
+    };
+    let release = async {
+        tokio::time::sleep(Duration::from_millis(1100)).await;
+        first.release().await.unwrap();
+    };
+    let began = std::time::Instant::now();
+    tokio::join!(join_all((0..20).map(wait)), release);
+    assert_eq!(*served.lock().unwrap(), Vec::from_iter(0..20));
+    // A few for each waiter, and a heartbeat for each process.
+    assert!(server.calls("hset").await < 20 * 5 + 6 * began.elapsed().as_secs());
+}
+
+#[tokio::test]
+async fn a_waiter_that_has_left_is_passed_over() {
+    let server = RedisServer::start().await;
+    let (here, there) = (connect(server.url()).await, connect(server.url()).await);
+    let held = here.try_acquire("a").await.unwrap();
+    assert!(matches!(there.acquire("a", Duration::from_millis(50)).await, Err(Error::Busy)));
+    let is_gone = || async { !server.query::<bool>(&["EXISTS", "staunch:waiting:{0}:a"]).await };
+    testkit::wait_until("it to leave", is_gone).await;
+    held.release().await.unwrap();
+    here.try_acquire("a").await.unwrap().release().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_server_that_evicts_is_refused() {
+    let server =
+        RedisConfig::new().set("maxmemory", "100mb").set("maxmemory-policy", "allkeys-lru");
+    let server = server.start().await;
+    let locks = connect(server.url()).await;
+    assert!(locks.acquire("a", LONG).await.unwrap_err().to_string().contains("noeviction"));
+    locks.allow_eviction().try_acquire("a").await.unwrap().release().await.unwrap();
 }

@@ -156,7 +156,7 @@ async fn lost_replies_change_nothing_and_an_outage_is_not_busy() {
 
     let guard = locks.try_acquire("a").await.unwrap();
     proxy.cut();
-    assert!(matches!(locks.acquire("b", LONG).await, Err(Error::Store(_))));
+    assert!(matches!(locks.acquire("b", LEASE / 10).await, Err(Error::Store(_))));
     assert!(matches!(guard.release().await, Err(Error::Store(_))));
     proxy.restore();
     connect(server.url())
@@ -189,4 +189,29 @@ async fn work_that_finishes_after_its_lock_has_gone_is_told_so() {
         staunch_lock::Locks::new(staunch_redis::Redis::connect(server.url()).await.unwrap());
     let outcome = locks.run("store", Duration::ZERO, |_| server.execute(&["FLUSHALL"])).await;
     assert!(matches!(outcome, Err(Error::Lost)), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn run_says_lost_when_another_held_the_lock_across_a_restart() {
+    let mut server = RedisServer::start().await;
+    let (here, there) = (connect(server.url()).await, connect(server.url()).await);
+    let work = async |_| {
+        server.restart().await;
+        there.run("a", LONG, async |_| ()).await.unwrap();
+    };
+    assert!(matches!(here.run("a", LONG, work).await, Err(Error::Lost)));
+}
+
+#[tokio::test]
+async fn a_wait_and_a_run_outlast_a_short_outage() {
+    let server = RedisServer::start().await;
+    let proxy = Proxy::start(server.port(), 0).await;
+    let locks = connect(server.url_via(proxy.port())).await;
+    let restore = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        proxy.restore();
+    };
+    let held = locks.run("a", LONG, async |_| proxy.cut());
+    let (held, waited, ()) = tokio::join!(held, locks.run("a", LONG, async |_| ()), restore);
+    assert!(held.is_ok() && waited.is_ok(), "{held:?} {waited:?}");
 }

@@ -62,6 +62,55 @@ macro_rules! suite {
         }
 
         #[tokio::test]
+        async fn a_commit_or_rollback_of_the_users_own_fails_the_commit_and_is_not_repeated() {
+            let ((db, _server), hooks, runs) =
+                (start(1).await, Counter::default(), &Counter::default());
+            for (ending, is_lent) in
+                [("COMMIT", false), ("ROLLBACK", false), ("END", true), ("ROLLBACK", true)]
+            {
+                let work = async |tx: &mut staunch_sql::Transaction<Db>| {
+                    tx.after_commit_or_doubt(hooks.hook());
+                    query(INSERT).bind(i64::from(runs.add())).execute(&mut *tx).await?;
+                    match is_lent {
+                        true => query(ending).execute(tx.connection().await?).await,
+                        false => query(ending).execute(tx).await,
+                    }
+                };
+                let mut tx = db.begin();
+                work(&mut tx).await.unwrap();
+                assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Ended));
+
+                let conflict = db
+                    .run(&patient(), |mut tx| async move {
+                        query(INSERT).bind(i64::from(runs.add())).execute(&mut tx).await?;
+                        match is_lent {
+                            true => query(ending).execute(tx.connection().await?).await?,
+                            false => query(ending).execute(&mut tx).await?,
+                        };
+                        Err::<(), _>(tx.note(Fault::Conflict.into()))
+                    })
+                    .await;
+                assert!(conflict.unwrap_err().may_have_taken_effect());
+            }
+            assert_eq!((ids(&db).await, hooks.get(), runs.get()), (vec![1, 2, 5, 6], 0, 8));
+        }
+
+        #[tokio::test]
+        async fn a_batch_whose_rows_are_read_in_part_is_not_committed_in_part() {
+            let (db, _server) = start(1).await;
+            let batch =
+                "INSERT INTO items (id) VALUES (1) RETURNING id; INSERT INTO items (id) VALUES (1)";
+            let mut tx = db.begin();
+            assert!(
+                sqlx::Executor::fetch_one(&mut tx, batch).await.is_err()
+                    && tx.commit().await.is_err()
+            );
+            let mut tx = db.begin();
+            sqlx::Executor::fetch(&mut tx, batch).next().await;
+            assert!(tx.commit().await.is_err() && ids(&db).await.is_empty());
+        }
+
+        #[tokio::test]
         async fn savepoints_nest_and_take_their_errors_and_hooks_with_them() {
             let (db, _server) = start(1).await;
             let (kept, lost) = (Counter::default(), Counter::default());
@@ -265,6 +314,17 @@ mod sqlite {
 
     async fn assert_outside_transaction(connection: &mut sqlx::SqliteConnection) {
         query("COMMIT").execute(connection).await.unwrap_err();
+    }
+
+    #[tokio::test]
+    async fn a_commit_behind_a_reader_is_a_conflict() {
+        let (db, _folder) = start(2).await;
+        let mut reader = db.pool().clone().begin().await.unwrap();
+        query(IDS).execute(&mut *reader).await.unwrap();
+        let mut tx = db.commit_timeout(ms(10)).begin();
+        query("PRAGMA busy_timeout = 100").execute(&mut tx).await.unwrap();
+        query(INSERT).bind(1).execute(&mut tx).await.unwrap();
+        assert_eq!(staunch_sql::failure(&tx.commit().await.unwrap_err()).class, Class::Conflict);
     }
 
     suite!();

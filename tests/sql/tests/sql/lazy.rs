@@ -149,3 +149,29 @@ async fn reads_go_to_the_replica_and_to_the_primary_while_its_breaker_is_open() 
     assert_eq!(port(db.read_only()).await, primary.port());
     wait_until("a read on the replica", reaches_replica).await;
 }
+
+#[tokio::test]
+async fn the_users_own_shorter_limit_is_kept() {
+    let rig = Rig::start(1).await;
+    let mut tx = rig.db.timeout(ms(3000)).begin();
+    sqlx::query("SET LOCAL statement_timeout = 200").execute(&mut tx).await.unwrap();
+    tokio::time::sleep(ms(500)).await;
+    let shown = sqlx::query_scalar::<_, String>("SHOW statement_timeout").fetch_one(&mut tx);
+    assert_eq!(shown.await.unwrap(), "200ms");
+}
+
+#[tokio::test]
+async fn a_silent_statement_fails_when_its_connection_is_wanted_and_a_slow_one_does_not() {
+    let rig = Rig::start(1).await;
+    let run = async |sql: &'static str| sqlx::query(sql).execute(&mut rig.db.begin()).await.is_ok();
+    for (sql, is_silenced) in [("SELECT pg_sleep(6)", false), ("SELECT pg_sleep(1)", true)] {
+        let wanting = async {
+            rig.wait_for_running(sql, 1).await;
+            if is_silenced {
+                rig.proxy.silence_open_connections();
+            }
+            run("SELECT 1").await
+        };
+        assert_eq!(tokio::join!(run(sql), wanting), (!is_silenced, true));
+    }
+}

@@ -4,6 +4,7 @@ mod barrier;
 mod both;
 mod crashes;
 mod lazy;
+mod once;
 mod retry;
 mod saga_log;
 mod sagas;

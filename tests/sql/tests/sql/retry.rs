@@ -94,6 +94,8 @@ async fn a_connection_lost_before_commit_is_run_again() {
     let (rig, policy, runs) = (&Rig::start(1).await, patient(), &Counter::default());
     let work = rig.db.run(&policy, |mut tx| async move {
         let run = runs.add();
+        // Since it begins with a read, it asks for its ID just before COMMIT.
+        query(IDS).execute(&mut tx).await?;
         query(INSERT).bind(i64::from(run)).execute(&mut tx).await?;
         if run < 3 {
             rig.proxy.drop_next_reply();
@@ -230,7 +232,7 @@ async fn nothing_is_written_after_sqlite_ends_the_transaction_unseen() {
     let clash = query("INSERT OR ROLLBACK INTO items (id) VALUES (1)");
     clash.execute(tx.connection().await.unwrap()).await.unwrap_err();
     let error = query(INSERT).bind(2).execute(&mut tx).await.unwrap_err();
-    assert_eq!(Fault::of(&error), Some(Fault::Aborted));
+    assert_eq!(Fault::of(&error), Some(Fault::Ended));
     tx.commit().await.unwrap_err();
     assert_eq!(query_scalar::<_, i64>(IDS).fetch_all(&pool).await.unwrap(), [0; 0]);
 }

@@ -4,6 +4,8 @@
 //! its way out, so the call also counts a [`Sign`] in a thread-local. The work around it compares
 //! the counts before and after each poll.
 
+mod transaction;
+
 use std::{
     any::Any,
     cell::{Cell, RefCell},
@@ -13,6 +15,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
+pub use transaction::{
+    EndHook, Ending, Load, LoadReport, OpenTransaction, View, holds_a_transaction, when_writers_end,
+};
 
 use crate::{Error, Failure, Stop};
 
@@ -27,6 +32,8 @@ pub enum Sign {
     SpentAttempts,
     /// A call succeeded, or ended in any other way that leaves an effect possible.
     Acted,
+    /// A call that was not marked idempotent succeeded. It counts as `Acted` too.
+    Succeeded,
     /// Work was started that goes on without its caller. See [`DetachedWork`].
     Detached,
     /// An HTTP client that reports its redirects sent a request, or followed a redirect.
@@ -63,6 +70,8 @@ pub struct NestedCalls {
     pub in_doubt: bool,
     /// Any call may have taken effect, whether it failed or not.
     pub acted: bool,
+    /// A call that was not marked idempotent succeeded.
+    pub succeeded: bool,
     spent_attempts: bool,
     detached: bool,
     hops: u8,
@@ -105,7 +114,8 @@ impl NestedCalls {
         let count = |sign: Sign| now[sign as usize].wrapping_sub(before[sign as usize]);
         self.gave_up |= count(Sign::GaveUp) > 0;
         self.in_doubt |= count(Sign::InDoubt) > 0;
-        self.acted |= count(Sign::Acted) > 0;
+        self.succeeded |= count(Sign::Succeeded) > 0;
+        self.acted |= count(Sign::Acted) > 0 || self.succeeded;
         self.spent_attempts |= count(Sign::SpentAttempts) > 0;
         self.detached |= count(Sign::Detached) > 0;
         self.hops = self.hops.saturating_add(count(Sign::HopBegan).min(2) as u8);

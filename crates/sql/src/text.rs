@@ -1,0 +1,152 @@
+//! What the words of a statement say that it may do to its transaction.
+//!
+//! sqlx does not tell whether the server is still in a transaction, and asking after each statement
+//! would double the round trips.
+
+/// What some SQL may do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Effects {
+    /// It has more than one statement.
+    pub is_batch: bool,
+    /// It has a COMMIT or a ROLLBACK of its own.
+    pub ends_transaction: bool,
+    /// Its first word is INSERT, UPDATE, DELETE or MERGE.
+    pub begins_with_write: bool,
+    /// It does more than read, unless that is in a function.
+    pub may_write: bool,
+    pub calls_function: bool,
+    pub may_set_limit: bool,
+    pub may_set_isolation: bool,
+}
+
+impl Effects {
+    /// Of whatever may be run on a connection that is lent.
+    pub const UNSEEN: Self = Self {
+        is_batch: false,
+        ends_transaction: false,
+        begins_with_write: false,
+        may_write: true,
+        calls_function: true,
+        may_set_limit: true,
+        may_set_isolation: true,
+    };
+
+    pub fn of(sql: &str) -> Self {
+        const WRITES: [&str; 4] = ["insert", "update", "delete", "merge"];
+        const READS: [&str; 9] =
+            ["select", "with", "values", "table", "show", "set", "savepoint", "release", "("];
+        let (mut effects, tokens) = (Self::default(), Vec::from_iter(Tokens(sql)));
+        // The body of a trigger or a function has semicolons of its own, and closes with END.
+        let mut in_body = false;
+        let statements = tokens.split(|token| *token == ";").filter(|words| !words.is_empty());
+        for (index, words) in statements.enumerate() {
+            let is_any =
+                |word: &str, of: &[&str]| of.iter().any(|it| it.eq_ignore_ascii_case(word));
+            let starts = |of: &[&str]| is_any(words[0], of);
+            let has = |of: &[&str]| words.iter().any(|word| is_any(word, of));
+            if starts(&["end"]) {
+                effects.ends_transaction |= !std::mem::take(&mut in_body);
+            }
+            in_body |= starts(&["create"]) && has(&["begin"]);
+            effects.ends_transaction |= starts(&["commit", "abort"])
+                || (starts(&["rollback"]) && !has(&["to"]))
+                || (starts(&["prepare"]) && has(&["transaction"]));
+            effects.is_batch = index > 0;
+            effects.begins_with_write |= index == 0 && starts(&WRITES);
+            effects.may_write |= !starts(&READS) || has(&WRITES) || has(&["into"]);
+            effects.calls_function |= has(&["("]);
+            effects.may_set_limit |= has(&["statement_timeout", "set_config"]);
+            effects.may_set_isolation |=
+                starts(&["set"]) && has(&["isolation", "transaction_isolation"]);
+        }
+        effects
+    }
+}
+
+/// The words, semicolons and opening parentheses that are outside quotes and comments.
+struct Tokens<'a>(&'a str);
+
+impl<'a> Tokens<'a> {
+    fn take(&mut self, length: usize) -> &'a str {
+        let (taken, rest) = self.0.split_at(length.min(self.0.len()));
+        self.0 = rest;
+        taken
+    }
+
+    /// Skips `open` bytes, and then all up to and with `close`.
+    fn skip_past(&mut self, open: usize, close: &str) {
+        self.take(open);
+        self.take(self.0.find(close).map_or(usize::MAX, |at| at + close.len()));
+    }
+
+    /// In `E'…'`, a backslash takes the meaning from the next character.
+    fn skip_escaped_string(&mut self) {
+        let (bytes, mut at) = (self.0.as_bytes(), 1);
+        loop {
+            at += match bytes.get(at..).unwrap_or_default() {
+                [b'\\', ..] | [b'\'', b'\'', ..] => 2,
+                [b'\'', ..] | [] => break,
+                _ => 1,
+            };
+        }
+        self.take(at + 1);
+    }
+}
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = &'a str;
+
+    fn next(&mut self) -> Option<&'a str> {
+        let in_word = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | 0x80..);
+        loop {
+            match self.0.as_bytes() {
+                [] => return None,
+                [b';' | b'(', ..] => return Some(self.take(1)),
+                [b'-', b'-', ..] => self.skip_past(2, "\n"),
+                [b'/', b'*', ..] => self.skip_past(2, "*/"),
+                [b'\'' | b'"' | b'`', ..] => self.skip_past(1, &self.0[..1]),
+                [b'e' | b'E', b'\'', ..] => {
+                    self.take(1);
+                    self.skip_escaped_string();
+                }
+                [b'$', rest @ ..] => match rest.iter().take_while(|it| in_word(it)).count() {
+                    tag if rest.get(tag) == Some(&b'$') => {
+                        self.skip_past(tag + 2, &self.0[..tag + 2])
+                    }
+                    parameter => _ = self.take(parameter + 1),
+                },
+                bytes => match bytes.iter().take_while(|it| in_word(it)).count() {
+                    0 => _ = self.take(1),
+                    length => return Some(self.take(length)),
+                },
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_statement_that_ends_the_transaction_is_taken_for_one() {
+        for sql in [
+            "commit",
+            "/* a; b */ END",
+            "SELECT 'é;'; -- it's\nROLLBACK AND CHAIN",
+            "SELECT E'\\'', $1, $a$ ' $a$; ABORT",
+            "CREATE TRIGGER t AFTER INSERT ON a BEGIN DELETE FROM b; END; END",
+        ] {
+            assert!(Effects::of(sql).ends_transaction, "{sql}");
+        }
+        for sql in [
+            "ROLLBACK TO SAVEPOINT a",
+            "SELECT CASE WHEN \"commit\" THEN '; commit' END -- ; commit",
+            "DO $$ BEGIN PERFORM 1; END $$",
+            "SELECT E'''\\'; commit', E'\\",
+            "CREATE TRIGGER t AFTER INSERT ON a BEGIN DELETE FROM b; END;",
+        ] {
+            assert!(!Effects::of(sql).ends_transaction, "{sql}");
+        }
+    }
+}
