@@ -133,8 +133,10 @@ async fn the_layers_hook_settles_a_doubt_with_no_duplicate() {
 async fn layers_that_share_records_but_not_a_hook_are_refused() {
     let records = records();
     let hooked = keyed_by(records.clone()).recover(async |_| Recovery::NeverHappened);
-    let ((charges, runs), _refunds) =
+    let ((charges, runs), (refunds, _)) =
         (behind(hooked, counting).await, behind(keyed_by(records), counting).await);
+    // axum applies a layer when its router first serves.
+    send(pay(&refunds, "other")).await;
     let (status, _, body) = send(pay(&charges, "k")).await;
     assert!((status, runs.get()) == (500, 0) && body.contains("a name of its own"), "{body}");
 }
