@@ -180,6 +180,11 @@ macro_rules! executor {
             fn note_claim(&mut self, is_complete: bool) {
                 self.open_claims += if is_complete { -1 } else { 1 };
             }
+
+            fn wake_at_commit(&mut self, worker: &std::sync::Arc<tokio::sync::Notify>) {
+                let worker = worker.clone();
+                self.after_commit_or_doubt(async move { worker.notify_one() });
+            }
         }
     };
 }

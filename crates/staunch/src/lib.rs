@@ -39,11 +39,12 @@
 //! | `tonic` | gRPC, servers and clients |
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `sql`, `saga` | Lazy and retried transactions on sqlx, and sagas |
+//! | `outbox` | Messages that are written in a transaction, and delivered once it commits |
 //! | `redis`, `postgres`, `sqlite` | Those stores, for each part that is on |
 //! | `postgres-changes` | Invalidation of the cache from Postgres's log |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |
-//! | `testing` | Fault injection, an event recorder, and a suite for idempotency stores |
+//! | `testing` | Fault injection, an event recorder, and suites for your own stores |
 //! | `backoff` | The `backoff` crate's schedules and errors |
 
 #[cfg(feature = "breaker")]
@@ -65,6 +66,8 @@ pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};
 pub use staunch_limit::{self as limit, Adaptive, Bulkhead, LimitLayer, Limiter, RateLimit};
 #[cfg(feature = "lock")]
 pub use staunch_lock as lock;
+#[cfg(feature = "outbox")]
+pub use staunch_outbox as outbox;
 #[cfg(feature = "config")]
 pub use staunch_policy::{Policies, PolicyFile, UnknownPolicy};
 #[cfg(feature = "policy")]

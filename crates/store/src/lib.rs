@@ -8,6 +8,8 @@ mod backlog;
 pub mod codec;
 #[cfg(feature = "sql")]
 mod connections;
+#[cfg(feature = "due")]
+pub mod due;
 mod error;
 #[cfg(feature = "values")]
 pub mod fingerprint;

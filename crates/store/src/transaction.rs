@@ -1,8 +1,9 @@
 //! The user's own transaction, whether staunch's or sqlx's.
 
-use std::pin::Pin;
+use std::{pin::Pin, sync::Arc};
 
 use sqlx::{Database, pool::PoolConnection, query::Query};
+use tokio::sync::Notify;
 
 /// The rows of a statement, to come.
 pub type Rows<'a, DB> =
@@ -17,11 +18,27 @@ pub trait AnyTransaction<DB: Database>: Send {
     /// Says that an idempotency claim has been made, or else completed. A transaction that can
     /// refuse to commit in between does so.
     fn note_claim(&mut self, _is_complete: bool) {}
+
+    /// Wakes a worker when this commits. sqlx's own transaction cannot, so it wakes the worker now,
+    /// which then looks often for a while.
+    fn wake_at_commit(&mut self, worker: &Arc<Notify>) {
+        worker.notify_one();
+    }
 }
 
 #[cfg(feature = "postgres")]
 impl AnyTransaction<sqlx::Postgres> for sqlx::PgConnection {
     fn rows<'a>(&'a mut self, query: crate::postgres::Query<'a>) -> Rows<'a, sqlx::Postgres> {
+        Box::pin(query.fetch_all(self))
+    }
+}
+
+#[cfg(feature = "sqlite")]
+impl AnyTransaction<sqlx::Sqlite> for sqlx::SqliteConnection {
+    fn rows<'a>(
+        &'a mut self,
+        query: Query<'a, sqlx::Sqlite, sqlx::sqlite::SqliteArguments>,
+    ) -> Rows<'a, sqlx::Sqlite> {
         Box::pin(query.fetch_all(self))
     }
 }
@@ -38,6 +55,10 @@ macro_rules! by_deref {
 
             fn note_claim(&mut self, is_complete: bool) {
                 (**self).note_claim(is_complete);
+            }
+
+            fn wake_at_commit(&mut self, worker: &Arc<Notify>) {
+                (**self).wake_at_commit(worker);
             }
         }
     )*};

@@ -62,6 +62,8 @@ pub enum What {
     Transaction { outcome: &'static str },
     /// A saga ended or was parked.
     Saga { outcome: &'static str },
+    /// An outbox's message was delivered, put off or parked.
+    Message { outcome: &'static str },
 }
 
 impl What {
@@ -90,6 +92,7 @@ impl What {
             Self::HotKey => ("hot_keys", None),
             Self::Transaction { outcome } => ("transactions", Some(("outcome", outcome))),
             Self::Saga { outcome } => ("sagas", Some(("outcome", outcome))),
+            Self::Message { outcome } => ("messages", Some(("outcome", outcome))),
         }
     }
 }
@@ -124,6 +127,7 @@ impl fmt::Display for What {
             Self::HotKey => f.write_str("a key became hot"),
             Self::Transaction { outcome } => write!(f, "transaction: {outcome}"),
             Self::Saga { outcome } => write!(f, "saga: {outcome}"),
+            Self::Message { outcome } => write!(f, "message: {outcome}"),
         }
     }
 }

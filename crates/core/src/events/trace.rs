@@ -16,13 +16,21 @@ pub(super) fn log(name: &str, what: &What, cause: Option<&str>) {
             let reason = reason.name();
             debug!(target: "staunch", name, event, %call, attempts, reason, may_have_taken_effect, "{what}");
         }
-        What::Attempt { .. } | What::CacheRead { .. } | What::Transaction { .. } => {
-            trace!(target: "staunch", name, event, "{what}");
+        What::Saga { outcome } | What::Message { outcome } if outcome.starts_with("parked") => {
+            warn!(target: "staunch", name, event, "{what}");
+        }
+        What::Attempt { .. }
+        | What::CacheRead { .. }
+        | What::Transaction { .. }
+        | What::Message { outcome: "delivered" } => {
+            trace!(target: "staunch", name, event, "{what}")
         }
         What::Hedge { .. }
         | What::Refused { .. }
         | What::Fallback
         | What::Replayed
+        | What::Message { .. }
+        | What::Saga { outcome: "waiting" }
         | What::CacheLoad { .. } => debug!(target: "staunch", name, event, "{what}"),
         What::Breaker { to: State::Closed | State::HalfOpen, .. }
         | What::Settled { .. }

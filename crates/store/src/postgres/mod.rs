@@ -3,6 +3,7 @@
 mod batch;
 mod schema;
 mod statements;
+mod transaction;
 
 pub use batch::{Batcher, Joined, Turn};
 pub use schema::Schema;
@@ -11,8 +12,9 @@ use sqlx::{
     postgres::{PgArguments, PgRow},
 };
 pub use statements::Statements;
+pub use transaction::OwnTransaction;
 
-use crate::{Connections, HeldConnection, StoreError, sqlstate};
+use crate::{AnyTransaction, Connections, HeldConnection, StoreError, sqlstate};
 
 /// A statement with its arguments.
 pub type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
@@ -32,6 +34,18 @@ impl Table {
     pub async fn open(pool: PgPool, schema: &Schema) -> sqlx::Result<Self> {
         schema.migrate(&pool).await?;
         Ok(Self { statements: Statements::of(&pool).await?, connections: Connections::new(pool) })
+    }
+
+    /// Runs one statement in the user's own transaction.
+    ///
+    /// # Errors
+    /// The server's.
+    pub async fn fetch_in(
+        &self,
+        transaction: &mut dyn AnyTransaction<Postgres>,
+        query: Query<'_>,
+    ) -> sqlx::Result<Vec<PgRow>> {
+        transaction.rows(query.persistent(self.statements == Statements::Named)).await
     }
 
     /// How statements must be sent to this server.

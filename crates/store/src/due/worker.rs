@@ -1,0 +1,138 @@
+//! The loop that claims jobs as they fall due.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::{Places, room::Room};
+use crate::background;
+
+/// Lets jobs gather when they come steadily, so that each claim carries many.
+const GATHER: Duration = Duration::from_millis(5);
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// After an outage, owners whose leases ran out get this long to renew them.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// How a [`Worker`] paces itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// How many jobs run at once.
+    pub at_once: usize,
+    /// Whether it may hold jobs that it cannot start yet. A crash leaves those in doubt too.
+    pub claims_ahead: bool,
+    /// The length of its leases.
+    pub lease: Duration,
+    /// The pause between looks after a job or a wake. It grows by half each time.
+    pub first_pause: Duration,
+    /// What that pause grows to.
+    pub longest_pause: Duration,
+}
+
+/// What came of one claim.
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    /// How many jobs it started.
+    pub jobs: usize,
+    /// Whether it may have left some that are due.
+    pub has_more: bool,
+}
+
+/// Decides when to claim, and how much.
+#[derive(Debug)]
+pub struct Worker {
+    pace: Pace,
+    room: Arc<Room>,
+    wake: Arc<Notify>,
+    paused_until: Mutex<Instant>,
+}
+
+impl Worker {
+    /// A worker that looks at once when `wake` is notified.
+    pub fn new(pace: Pace, wake: Arc<Notify>) -> Self {
+        let room = Room::new(pace.at_once, pace.claims_ahead);
+        Self { pace, room, wake, paused_until: Mutex::new(Instant::now()) }
+    }
+
+    /// What wakes it.
+    pub fn waker(&self) -> &Arc<Notify> {
+        &self.wake
+    }
+
+    /// Claims nothing for this long.
+    pub fn pause_for(&self, time: Duration) {
+        let mut until = self.paused_until.lock();
+        *until = (*until).max(Instant::now() + time);
+    }
+
+    /// Waits for room for at least one job.
+    pub async fn places(&self) -> Places {
+        self.room.places().await
+    }
+
+    /// Calls `claim` for ever. That must start a job in each place that it fills, and give `None`
+    /// if the store fails. It has a task of its own, so that dropping this strands no claimed job.
+    pub async fn run<F>(&self, claim: impl Fn(Places) -> F)
+    where
+        F: Future<Output = Option<Found>> + Send + 'static,
+    {
+        let claim = |places| {
+            let task = background::spawn(claim(places));
+            async { task.await.ok().flatten() }
+        };
+        let (mut pause, mut answered_at) = (self.pace.first_pause, Instant::now());
+        loop {
+            let places = self.ready().await;
+            let Some(found) = claim(places).await else {
+                // An empty claim shows whether the store is back, and takes nobody's job.
+                while {
+                    sleep(jittered(AFTER_FAILURE.min(self.pace.lease / 3))).await;
+                    claim(self.room.no_places()).await.is_none()
+                } {}
+                if answered_at.elapsed() >= self.pace.lease / 2 {
+                    sleep(GRACE.min(self.pace.lease / 3)).await;
+                }
+                continue;
+            };
+            answered_at = Instant::now();
+            pause = match found {
+                Found { has_more: true, .. } => self.pace.first_pause,
+                Found { jobs: 2.., .. } => {
+                    sleep(GATHER).await;
+                    self.pace.first_pause
+                }
+                Found { jobs: 1, .. } => self.rest(self.pace.first_pause).await,
+                Found { .. } => self.rest(pause).await,
+            };
+        }
+    }
+
+    async fn ready(&self) -> Places {
+        loop {
+            let places = self.places().await;
+            let paused_until = *self.paused_until.lock();
+            if background::is_shutting_down() {
+                self.pause_for(self.pace.longest_pause);
+            } else if paused_until <= Instant::now() {
+                return places;
+            }
+            drop(places);
+            sleep_until(paused_until).await;
+        }
+    }
+
+    /// Waits for `pause` or a wake, and gives the next pause.
+    async fn rest(&self, pause: Duration) -> Duration {
+        match timeout(jittered(pause), self.wake.notified()).await {
+            Ok(()) => self.pace.first_pause,
+            Err(_) => (pause + pause / 2).min(self.pace.longest_pause),
+        }
+    }
+}
+
+fn jittered(pause: Duration) -> Duration {
+    rand::random_range(pause / 2..=pause)
+}
