@@ -20,7 +20,7 @@ use async_trait::async_trait;
 use fastbloom::AtomicBloomFilter;
 use futures_util::{Stream, StreamExt};
 use parking_lot::{Mutex, RwLock};
-use staunch_core::{BoxError, SettingError};
+use staunch_core::{BoxError, SettingError, nested::Load};
 use staunch_store::lease::{self, Owner, Renewal};
 use tokio::time::Instant;
 
@@ -100,7 +100,8 @@ impl<V: Cacheable> Cache<V> {
     /// Builds the filter from every key that exists, and puts it to use. With Redis, one process
     /// builds it for all.
     ///
-    /// `list` must start its query only when it is called, and must read the primary. Returns
+    /// `list` must start its query only when it is called, and must read the primary, which a
+    /// transaction of `staunch::sql` sees to. Returns
     /// `false` if another build is under way, or if a [`clear`](Self::clear) overtook this one. Until
     /// a build has finished, every key gets through.
     ///
@@ -135,7 +136,13 @@ impl<V: Cacheable> Cache<V> {
             filter.add(&keys).await
         };
         tokio::select! {
-            added = add_all => added?,
+            (added, report) = Load::watch(add_all) => {
+                added?;
+                if !report.is_shareable {
+                    let why = "the keys were listed in a transaction that may not see every row";
+                    return Err(StoreError::backend(why));
+                }
+            }
             () = lease::keep(BUILD_LEASE, asked_at, || filter.keep_building(builder)) => return Ok(false),
         }
         let is_ready = filter.finish(builder).await?;

@@ -16,7 +16,7 @@ use std::{
 
 use staunch_core::{
     Deadline, SettingError, Stop,
-    nested::{Load, holds_a_transaction},
+    nested::{Load, SideWork, holds_a_transaction},
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -104,7 +104,8 @@ impl<V: Cacheable> Inner<V> {
             Some(Lead { unwanted: Some(entry.stamp), ..Lead::new(index, ticket) })
         };
         let leads = due.into_iter().filter_map(lead).collect();
-        let _ = Deadline::after(limit).run(self.lead(leads, answers, load)).await;
+        let refresh = Deadline::after(limit).run(self.lead(leads, answers, load));
+        SideWork::run(async { drop(refresh.await) }).await;
     }
 
     async fn resolve<E: Send + Sync + 'static>(

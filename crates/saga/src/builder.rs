@@ -4,21 +4,18 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use staunch_core::{
-    SettingError,
+    Class, SettingError,
     events::{Emitter, Event},
 };
 use staunch_policy::Policy;
-use tokio::sync::Semaphore;
 
 use crate::{
     Append, Context, Outputs, Saga, StepError, Value,
-    saga::{NAME_RULE, Shared, is_name},
-    step::{Step, Typed},
+    saga::{NAME_RULE, is_name},
+    shared::Shared,
+    step::{Kind, Step, Typed},
     store::Store,
 };
-
-/// How many abandoned sagas one definition runs at once in one process.
-const RECOVERIES: usize = 64;
 
 /// A saga that is being defined. `O` is the tuple of the outputs of its steps so far.
 #[must_use]
@@ -33,7 +30,10 @@ pub(crate) struct Definition<I> {
     pub lease: Duration,
     pub window: Duration,
     pub step_timeout: Duration,
+    pub retry_for: Duration,
     pub retry_undo_for: Duration,
+    pub settle_for: Duration,
+    pub stores_error_text: bool,
     /// Its name is the saga's.
     pub events: Emitter,
 }
@@ -48,7 +48,10 @@ impl<I: Value> Saga<I> {
             lease: Duration::from_secs(30),
             window: Duration::from_secs(7 * 86_400),
             step_timeout: Duration::from_secs(300),
-            retry_undo_for: Duration::from_secs(60),
+            retry_for: Duration::from_secs(600),
+            retry_undo_for: Duration::from_secs(3 * 86_400),
+            settle_for: Duration::from_secs(300),
+            stores_error_text: false,
             events: Emitter::new(name),
         };
         SagaBuilder { definition, outputs: PhantomData }
@@ -79,7 +82,8 @@ impl<I: Value, O: Outputs> SagaBuilder<I, O> {
             action: Box::new(move |context| action(context).boxed()),
             undo: Box::new(move |context, output| undo(context, output).boxed()),
         });
-        self.definition.steps.push(Step { name: name.into(), idempotent: false, work });
+        let kind = Kind { idempotent: false, irreversible: false };
+        self.definition.steps.push(Step { name: name.into(), kind, work });
         SagaBuilder { definition: self.definition, outputs: PhantomData }
     }
 
@@ -98,11 +102,47 @@ impl<I: Value, O: Outputs> SagaBuilder<I, O> {
         A: Future<Output = Result<T, StepError>> + Send + 'static,
         U: Future<Output = Result<(), StepError>> + Send + 'static,
     {
-        let mut longer = self.step(name, policy, action, undo);
-        if let Some(step) = longer.definition.steps.last_mut() {
-            step.idempotent = true;
+        self.step(name, policy, action, undo).mark_last(|kind| kind.idempotent = true)
+    }
+
+    /// Adds a step that cannot be undone, such as a payout. If it is refused, the earlier steps are
+    /// undone. Once it may have taken effect the saga only goes forward, and is parked if it cannot.
+    pub fn irreversible_step<T, A>(
+        self,
+        name: &str,
+        policy: &Policy,
+        action: impl Fn(Context<I, O>) -> A + Send + Sync + 'static,
+    ) -> SagaBuilder<I, O::Longer>
+    where
+        O: Append<T>,
+        T: Value,
+        A: Future<Output = Result<T, StepError>> + Send + 'static,
+    {
+        // It runs only for a saga that turned back while this step still had an undo.
+        let undo = |_, _| async { Err(StepError::named(Class::Permanent, "it cannot be undone")) };
+        self.step(name, policy, action, undo).mark_last(|kind| kind.irreversible = true)
+    }
+
+    /// As [`irreversible_step`](Self::irreversible_step), for an action that is safe to repeat.
+    pub fn idempotent_irreversible_step<T, A>(
+        self,
+        name: &str,
+        policy: &Policy,
+        action: impl Fn(Context<I, O>) -> A + Send + Sync + 'static,
+    ) -> SagaBuilder<I, O::Longer>
+    where
+        O: Append<T>,
+        T: Value,
+        A: Future<Output = Result<T, StepError>> + Send + 'static,
+    {
+        self.irreversible_step(name, policy, action).mark_last(|kind| kind.idempotent = true)
+    }
+
+    fn mark_last(mut self, mark: impl FnOnce(&mut Kind)) -> Self {
+        if let Some(step) = self.definition.steps.last_mut() {
+            mark(&mut step.kind);
         }
-        longer
+        self
     }
 
     /// How long after its process dies a saga can be picked up. The default is 30 s. The lease is
@@ -126,33 +166,48 @@ impl<I: Value, O: Outputs> SagaBuilder<I, O> {
         self
     }
 
-    /// How long to keep calling an undo that its policy gave up on, before the saga is parked. The
-    /// default is 60 s.
+    /// How long to keep trying an action that its policy gave up on, before the saga is undone. The
+    /// default is 10 minutes.
+    pub fn retry_for(mut self, time: Duration) -> Self {
+        self.definition.retry_for = time;
+        self
+    }
+
+    /// How long to keep trying an undo, or an action once the saga cannot go back, before the saga
+    /// is parked. The default is 3 days.
     pub fn retry_undo_for(mut self, time: Duration) -> Self {
         self.definition.retry_undo_for = time;
         self
     }
 
-    /// Sends `listener` an event when a saga ends, is parked or loses its lease.
+    /// How long an action in doubt may take to land. Its undo is run again after that. The default
+    /// is 5 minutes.
+    pub fn settle_for(mut self, time: Duration) -> Self {
+        self.definition.settle_for = time;
+        self
+    }
+
+    /// Adds each error's own text to the cause that is stored. It is left out by default because it
+    /// can hold URLs and credentials.
+    pub fn store_error_text(mut self) -> Self {
+        self.definition.stores_error_text = true;
+        self
+    }
+
+    /// Sends `listener` an event when a saga ends, waits, is parked or loses its lease.
     pub fn listener(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
         self.definition.events.listen(listener);
         self
     }
 
-    /// Finishes the definition. Spawn [`Saga::work`] to pick up abandoned sagas.
+    /// Finishes the definition. Spawn [`Saga::work`] to pick up the sagas of processes that die.
     ///
     /// # Errors
     /// A name or a setting makes no sense.
     pub fn build(self, store: impl Store) -> Result<Saga<I, O>, SettingError> {
         let definition = self.definition;
         definition.check().map_err(|error| error.of(definition.events.name()))?;
-        let recoveries = Arc::new(Semaphore::new(RECOVERIES));
-        let shared = Arc::new(Shared {
-            definition,
-            store: Box::new(store),
-            writes: Default::default(),
-            recoveries,
-        });
+        let shared = Arc::new(Shared::new(definition, Box::new(store)));
         Ok(Saga { shared, outputs: PhantomData })
     }
 }
@@ -175,7 +230,9 @@ impl<I> Definition<I> {
             let unique = self.step_names().filter(|other| *other == name).count() == 1;
             SettingError::unless(unique, "step", name, "another step has that name")?;
         }
-        for (setting, time) in [("lease", self.lease), ("window", self.window)] {
+        for (setting, time) in
+            [("lease", self.lease), ("window", self.window), ("settle_for", self.settle_for)]
+        {
             let sensible = (Duration::from_millis(10)..=CENTURY).contains(&time);
             SettingError::unless(sensible, setting, time, "it must be from 10 ms to 100 years")?;
         }

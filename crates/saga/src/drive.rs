@@ -3,31 +3,32 @@
 use std::{sync::Arc, time::Duration};
 
 use staunch_core::{BoxError, Class, Deadline, events::What};
-use staunch_store::{
-    lease::{Renewal, keep},
-    wait::Pauses,
-};
-use tokio::time::Instant;
+use staunch_store::due::Tenure;
 
 use crate::{
-    Error, ParkReason, Status, StepKey, Value,
+    Error, ParkReason, Status, StepError, StepKey, Value,
+    builder::Definition,
+    decide::Decision,
     progress::{Next, Progress},
-    saga::Shared,
+    shared::Shared,
     step::Call,
     store::{Entry, Lease, Owner, Record},
-    values::decode,
 };
 
-/// A lease, and when it was asked for.
-#[derive(Clone, Copy)]
-pub(crate) struct HeldLease {
+/// The reason of an active saga that nobody runs until it is due.
+pub(crate) const WAITING: &str = "waiting";
+
+/// A lease, from the moment that it is asked for.
+#[derive(Clone)]
+pub(crate) struct Held {
     pub lease: Lease,
-    asked_at: Instant,
+    pub tenure: Arc<Tenure>,
 }
 
-impl HeldLease {
+impl Held {
     pub fn new(length: Duration) -> Self {
-        Self { lease: Lease { owner: Owner::random(), length }, asked_at: Instant::now() }
+        let lease = Lease { owner: Owner::random(), length };
+        Self { lease, tenure: Arc::new(Tenure::new(length)) }
     }
 }
 
@@ -39,165 +40,231 @@ pub(crate) enum Origin {
     TakenOver,
 }
 
+/// How a saga left this process. `Ok(None)` means that it waits for its next try.
+pub(crate) type Ending = Result<Option<Progress>, Error>;
+
+/// Why a saga stops before its end.
+enum Halt {
+    Wait(Duration),
+    Park(ParkReason),
+}
+
 impl<I: Value> Shared<I> {
-    /// Runs the saga until it ends, is parked or is no longer ours. `Ok` means done.
-    pub async fn drive(
-        &self,
-        record: Record,
-        held: HeldLease,
-        origin: Origin,
-    ) -> Result<Progress, Error> {
-        let Record { id, input, progress, .. } = record;
-        let renew = || async {
-            let renew = self.store.renew(self.definition.name(), &id, held.lease);
-            match self.ask("renew", renew).await {
-                Ok(true) => Renewal::Renewed,
-                Ok(false) => Renewal::Refused,
-                Err(_) => Renewal::Failed,
+    /// Runs the saga until it ends, waits, is parked or is no longer ours.
+    pub async fn drive(self: &Arc<Self>, mut record: Record, held: Held, origin: Origin) -> Ending {
+        let read = self.read_own(&mut record);
+        let (id, name) = (&record.id, self.definition.name());
+        let mut log = Log { shared: self, id, held: &held, entries: 0 };
+        let run = async {
+            match read {
+                Ok((progress, input)) => Driver::new(log, progress, input, origin).run().await,
+                // The record is left as it is, for a release that can read it.
+                Err(reason) => log.park(&record.progress, reason, None).await,
             }
         };
-        let mut driver = Driver {
-            shared: self,
-            id: &id,
-            lease: held.lease,
-            entries: 0,
-            logged: progress,
-            unique_id: String::new(),
-        };
-        let outcome = tokio::select! {
-            // A process that wakes from a pause must learn that its lease is gone before it acts.
+        let renew = || self.ask("renew", self.store.renew(name, id, held.lease));
+        let ending = tokio::select! {
             biased;
-            () = keep(held.lease.length, held.asked_at, renew) => Err(Error::Unfinished),
-            outcome = driver.run(input, origin) => outcome,
+            ending = run => ending,
+            () = held.tenure.keep(&self.writes, renew) => Err(Error::Unfinished),
         };
-        if let Err(Error::Unfinished) = outcome {
+        if let Err(Error::Unfinished) = ending {
             self.definition.events.emit(What::LeaseLost);
         }
-        outcome
+        ending
     }
 }
 
-struct Driver<'a, I> {
-    shared: &'a Shared<I>,
-    id: &'a str,
-    lease: Lease,
-    entries: u32,
-    /// The progress that the store has. Parking leaves it as it is, even if it cannot be read.
-    logged: String,
-    /// What the steps' keys are made from. Participants remember keys for longer than the window.
-    unique_id: String,
+/// One owner's writes to one saga's log.
+pub(crate) struct Log<'a, I> {
+    pub shared: &'a Arc<Shared<I>>,
+    pub id: &'a str,
+    pub held: &'a Held,
+    pub entries: u32,
 }
 
-impl<I: Value> Driver<'_, I> {
-    async fn run(&mut self, input: Vec<u8>, origin: Origin) -> Result<Progress, Error> {
-        let read = Progress::read(&self.logged).and_then(|progress| self.shared.own(progress));
-        let (mut progress, input) = match (read, decode(input)) {
-            (Ok(progress), Some(input)) => (progress, Arc::new(input)),
-            (read, _) => {
-                return self.park(read.err().unwrap_or(ParkReason::Unreadable), None).await;
-            }
+impl<I: Value> Log<'_, I> {
+    /// It goes on past the lease: a step's result is good for as long as nobody has taken over.
+    pub async fn write(
+        &mut self,
+        progress: &str,
+        status: Status,
+        reason: Option<&str>,
+        due_in: Option<Duration>,
+    ) -> Result<(), Error> {
+        self.entries += 1;
+        let entry = Entry { number: self.entries, status, progress, reason, due_in };
+        let (shared, owner) = (self.shared, self.held.lease.owner);
+        let write = || {
+            shared.ask("write", shared.store.write(shared.definition.name(), self.id, owner, entry))
         };
-        self.unique_id = format!("{}/{}", self.id, progress.run);
-        let (deadline, mut interrupted) = match origin {
-            Origin::Caller(deadline) => (deadline, false),
-            Origin::TakenOver => (Deadline::never(), true),
-        };
-        let (definition, mut source) = (&self.shared.definition, None);
-        loop {
-            match progress.next() {
-                Next::Do(index) if interrupted && !definition.steps[index].idempotent => {
-                    progress.step_failed(true);
-                }
-                Next::Do(index) => {
-                    let step = &definition.steps[index];
-                    let call = self.call(index, &input, StepKey::action);
-                    let Some(action) = step.work.act(call, &progress.outputs, step.idempotent)
-                    else {
-                        return self.park(ParkReason::Unreadable, None).await;
-                    };
-                    match deadline.child(definition.step_timeout).scope(action).await {
-                        Ok(output) => progress.step_succeeded(&output),
-                        Err(error) => {
-                            progress
-                                .step_failed(interrupted || error.failure.may_have_taken_effect);
-                            source = Some(error.source);
-                        }
-                    }
-                }
-                Next::Undo(index) => match self.undo(index, &input, &progress.outputs).await {
-                    Ok(()) => progress.step_undone(index),
-                    Err((reason, source)) => return self.park(reason, source).await,
-                },
-                Next::Done | Next::Undone => {}
-            }
-            interrupted = false;
-            self.logged = progress.write();
-            self.log(progress.status(), None).await?;
-            match progress.next() {
-                Next::Done => return Ok(progress),
-                Next::Undone => return Err(Error::Undone { step: progress.failed_step(), source }),
-                Next::Do(_) | Next::Undo(_) => {}
-            }
-        }
-    }
-
-    fn call(&self, index: usize, input: &Arc<I>, direction: fn(StepKey) -> StepKey) -> Call<I> {
-        let definition = &self.shared.definition;
-        let key = direction(StepKey::new(
-            definition.name(),
-            &self.unique_id,
-            &definition.steps[index].name,
-        ));
-        Call { id: self.id.into(), key, input: input.clone() }
-    }
-
-    /// The outage that failed a step often fails its undo too, and outlasts one call of a policy.
-    async fn undo(
-        &self,
-        index: usize,
-        input: &Arc<I>,
-        outputs: &[String],
-    ) -> Result<(), (ParkReason, Option<BoxError>)> {
-        let definition = &self.shared.definition;
-        let (first, longest) = (Duration::from_secs(1), Duration::from_secs(15));
-        let mut pauses = Pauses::new(first, longest, definition.retry_undo_for);
-        loop {
-            let (call, own) = (self.call(index, input, StepKey::undo), outputs.get(index));
-            let undo = definition.steps[index].work.undo(call, outputs, own.map(String::as_str));
-            let undo = undo.ok_or((ParkReason::Unreadable, None))?;
-            let Err(error) = Deadline::after(definition.step_timeout).scope(undo).await else {
-                return Ok(());
-            };
-            if error.failure.class == Class::Permanent || pauses.pause().await != Ok(true) {
-                return Err((ParkReason::UndoFailed, Some(error.source)));
-            }
-        }
+        let is_written = shared.writes.deliver(Tenure::PATIENCE, write).await == Some(true);
+        is_written.then_some(()).ok_or(Error::Unfinished)
     }
 
     async fn park(
         &mut self,
+        progress: &str,
         reason: ParkReason,
         source: Option<BoxError>,
-    ) -> Result<Progress, Error> {
-        self.log(Status::Parked, Some(reason.name())).await?;
+    ) -> Ending {
+        self.write(progress, Status::Parked, Some(reason.name()), Some(Duration::ZERO)).await?;
+        self.report(Status::Parked.name());
         Err(Error::Parked { reason, source })
     }
 
-    async fn log(&mut self, status: Status, reason: Option<&str>) -> Result<(), Error> {
-        self.entries += 1;
-        let (shared, definition) = (self.shared, &self.shared.definition);
-        let (number, window) = (self.entries, definition.window);
-        let entry = Entry { number, status, progress: &self.logged, reason, window };
-        let write = || {
-            let write = shared.store.write(definition.name(), self.id, self.lease.owner, entry);
-            shared.ask("write", write)
+    pub fn report(&self, outcome: &'static str) {
+        self.shared.definition.events.emit(What::Saga { outcome });
+    }
+}
+
+struct Driver<'a, I> {
+    log: Log<'a, I>,
+    definition: &'a Definition<I>,
+    progress: Progress,
+    input: Arc<I>,
+    deadline: Deadline,
+    /// How long its ID stays taken once it has ended.
+    window: Duration,
+    last_error: Option<BoxError>,
+}
+
+impl<'a, I: Value> Driver<'a, I> {
+    fn new(log: Log<'a, I>, mut progress: Progress, input: I, origin: Origin) -> Self {
+        let deadline = match origin {
+            Origin::Caller(deadline) => deadline,
+            Origin::TakenOver => {
+                let was_acting = !progress.retry.idle && matches!(progress.next(), Next::Do(_));
+                progress.retry.in_doubt |= was_acting;
+                Deadline::never()
+            }
         };
-        if shared.writes.deliver(self.lease.length, write).await != Some(true) {
-            return Err(Error::Unfinished);
+        let (definition, input) = (&log.shared.definition, Arc::new(input));
+        Self {
+            log,
+            definition,
+            progress,
+            input,
+            deadline,
+            window: definition.window,
+            last_error: None,
         }
-        if status != Status::Active {
-            definition.events.emit(What::Saga { outcome: status.name() });
+    }
+
+    async fn run(mut self) -> Ending {
+        if std::mem::take(&mut self.progress.retry.idle)
+            && matches!(self.progress.next(), Next::Do(_))
+        {
+            self.log.write(&self.progress.write(), Status::Active, None, None).await?;
+        }
+        let was_undone = matches!(self.progress.next(), Next::Settle(_));
+        loop {
+            self.log.held.tenure.until_safe().await;
+            let halt = match self.progress.next() {
+                Next::Do(step) => self.act(step).await.err(),
+                Next::Undo(step) | Next::Settle(step) => self.undo(step).await.err(),
+                Next::Done | Next::Undone => None,
+            };
+            let (text, status) = (self.progress.write(), self.progress.status());
+            match (halt, self.progress.next()) {
+                (Some(Halt::Park(reason)), _) => {
+                    return self.log.park(&text, reason, self.last_error).await;
+                }
+                (Some(Halt::Wait(delay)), _) => {
+                    self.wait(&text, delay).await?;
+                    self.log.report(WAITING);
+                    return Ok(None);
+                }
+                (None, Next::Do(_) | Next::Undo(_)) => {
+                    self.log.write(&text, status, None, None).await?;
+                    continue;
+                }
+                (None, Next::Settle(_)) => self.wait(&text, self.definition.settle_for).await?,
+                (None, _) => self.log.write(&text, status, None, Some(self.window)).await?,
+            }
+            if status == Status::Done {
+                self.log.report(status.name());
+                return Ok(Some(self.progress));
+            }
+            self.log.report(if was_undone { "settled" } else { Status::Undone.name() });
+            return Err(Error::Undone {
+                step: self.progress.failed_step(),
+                source: self.last_error,
+            });
+        }
+    }
+
+    /// Gives the saga up, for a worker to take when `delay` has passed.
+    async fn wait(&mut self, text: &str, delay: Duration) -> Result<(), Error> {
+        self.log.write(text, Status::Active, Some(WAITING), Some(delay)).await?;
+        self.log.shared.keep_working().notify_one();
+        Ok(())
+    }
+
+    async fn act(&mut self, index: usize) -> Result<(), Halt> {
+        let (definition, in_doubt) = (self.definition, self.progress.retry.in_doubt);
+        let (step, has_time) = (&definition.steps[index], self.deadline.check().is_ok());
+        // To cut off a step that cannot be undone would only leave it in doubt.
+        if definition.is_committed(index, in_doubt || has_time) {
+            self.deadline = Deadline::never();
+        }
+        let outcome = if in_doubt && !step.kind.idempotent {
+            Err(StepError::named(Class::Uncertain, "its process stopped, or lost the log"))
+        } else {
+            let call = self.call(index, StepKey::action);
+            let action = step.work.act(call, &self.progress.outputs, step.kind.idempotent);
+            let action = action.ok_or(Halt::Park(ParkReason::Unreadable))?;
+            self.deadline.child(definition.step_timeout).scope(action).await
+        };
+        let error = match outcome {
+            Ok(output) => {
+                self.progress.step_succeeded(&output);
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        self.progress.note_failure(error.cause(definition.stores_error_text));
+        self.progress.retry.in_doubt |= error.failure().may_have_taken_effect;
+        let retry = &self.progress.retry;
+        let decision =
+            definition.after_action(index, retry, &error, self.deadline.check().is_err());
+        // Nothing has happened, and the same saga could well succeed later.
+        if index == 0 && !retry.in_doubt && !error.is_final() {
+            self.window = Duration::ZERO;
+        }
+        self.last_error = Some(error.into_source());
+        match decision {
+            Decision::Wait(delay) => return Err(Halt::Wait(delay)),
+            Decision::Park(reason) => return Err(Halt::Park(reason)),
+            Decision::TurnBack => self.progress.turn_back(),
         }
         Ok(())
+    }
+
+    async fn undo(&mut self, index: usize) -> Result<(), Halt> {
+        let (definition, outputs) = (self.definition, &self.progress.outputs);
+        let (call, own) = (self.call(index, StepKey::undo), outputs.get(index));
+        let undo = definition.steps[index].work.undo(call, outputs, own.map(String::as_str));
+        let undo = undo.ok_or(Halt::Park(ParkReason::Unreadable))?;
+        let Err(error) = Deadline::after(definition.step_timeout).scope(undo).await else {
+            self.progress.step_undone();
+            return Ok(());
+        };
+        self.progress.note_failure(error.cause(definition.stores_error_text));
+        let delay = definition.after_undo(&self.progress.retry, &error);
+        self.last_error = Some(error.into_source());
+        Err(delay.map_or(Halt::Park(ParkReason::UndoFailed), Halt::Wait))
+    }
+
+    fn call(&self, index: usize, direction: fn(StepKey) -> StepKey) -> Call<I> {
+        // Participants remember keys for longer than the window, so the ID alone is not unique.
+        let unique_id = format!("{}/{}", self.log.id, self.progress.run);
+        let step = &self.definition.steps[index].name;
+        Call {
+            id: self.log.id.into(),
+            key: direction(StepKey::new(self.definition.name(), &unique_id, step)),
+            input: self.input.clone(),
+            tenure: self.log.held.tenure.clone(),
+        }
     }
 }

@@ -1,36 +1,7 @@
-//! How a step fails, and how a saga does.
+//! How a saga fails.
 
-use std::fmt;
-
-use staunch_core::{BoxError, Class, Classify, Failure, Stop};
+use staunch_core::{BoxError, Class, Classify, Stop};
 use staunch_store::StoreError;
-
-/// The error of an action or an undo. `?` makes one from any error that has a [`Class`].
-#[derive(Debug)]
-pub struct StepError {
-    pub(crate) failure: Failure,
-    pub(crate) source: BoxError,
-}
-
-impl StepError {
-    /// For an error that has no class of its own, such as `anyhow::Error`. `failure` is a [`Class`]
-    /// or a [`Failure`].
-    pub fn new(failure: impl Into<Failure>, error: impl Into<BoxError>) -> Self {
-        Self { failure: failure.into(), source: error.into() }
-    }
-}
-
-impl<E: Classify + Into<BoxError>> From<E> for StepError {
-    fn from(error: E) -> Self {
-        Self::new(error.failure(), error)
-    }
-}
-
-impl fmt::Display for StepError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.source.fmt(f)
-    }
-}
 
 /// Why a saga waits for an operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,7 +10,13 @@ pub enum ParkReason {
     /// An undo kept failing, or failed for good.
     #[error("an undo failed")]
     UndoFailed,
-    /// The saga was started by a definition with another version or other steps.
+    /// A step kept failing, or failed for good, after one that cannot be undone.
+    #[error("a step failed, and the saga cannot go back")]
+    StepFailed,
+    /// A step may have taken effect, and the saga can neither repeat it nor go back.
+    #[error("a step may have taken effect, and the saga cannot go back")]
+    StepInDoubt,
+    /// No process with the definition that started it has picked it up for an hour.
     #[error("it was stored by another version of its definition")]
     OtherVersion,
     /// Its log, its input or a step's output cannot be read.
@@ -52,13 +29,15 @@ impl ParkReason {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::UndoFailed => "undo_failed",
+            Self::StepFailed => "step_failed",
+            Self::StepInDoubt => "step_in_doubt",
             Self::OtherVersion => "other_version",
             Self::Unreadable => "unreadable",
         }
     }
 
     pub(crate) fn named(name: Option<&str>) -> Self {
-        let known = [Self::UndoFailed, Self::OtherVersion];
+        let known = [Self::UndoFailed, Self::StepFailed, Self::StepInDoubt, Self::OtherVersion];
         known.into_iter().find(|reason| Some(reason.name()) == name).unwrap_or(Self::Unreadable)
     }
 }
@@ -82,9 +61,12 @@ pub enum Error {
     Parked {
         /// Why.
         reason: ParkReason,
-        /// The undo's last error, for the caller that ran it.
+        /// The last error, for the caller that ran it.
         source: Option<BoxError>,
     },
+    /// An operator ended the saga, neither done nor undone.
+    #[error("the saga was abandoned by an operator")]
+    Abandoned,
     /// The saga goes on without this caller, here or in another process.
     #[error("the saga has not ended yet; run the same ID again to learn its outcome")]
     Unfinished,
@@ -94,13 +76,13 @@ pub enum Error {
     /// The ID belongs to a saga with another input. Nothing ran.
     #[error("the saga's ID was used with a different input")]
     Mismatch,
-    /// The ID or the input cannot be stored. Nothing ran.
-    #[error("the saga was not started: {0}")]
+    /// The ID, the input or an operator's output cannot be stored. Nothing ran.
+    #[error("nothing ran: {0}")]
     Invalid(String),
     /// The saga is done, but this definition cannot read its outputs, or even its log.
     #[error("the saga was stored earlier, but {0}")]
     Unreplayable(ParkReason),
-    /// `resume` found no parked saga with that ID.
+    /// No saga with that ID is parked.
     #[error("no saga with that ID is parked")]
     NotParked,
     /// The store failed. A start may have been logged even so, and will then be picked up.
@@ -116,7 +98,7 @@ impl Classify for Error {
             }
             Self::NotStarted(_) => Class::Transient,
             Self::Unfinished | Self::Store(_) => Class::Uncertain,
-            Self::Parked { .. } | Self::Unreplayable(_) => Class::Broken,
+            Self::Parked { .. } | Self::Abandoned | Self::Unreplayable(_) => Class::Broken,
         }
     }
 }

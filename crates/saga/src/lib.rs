@@ -22,27 +22,33 @@
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub mod barrier;
 mod builder;
+mod decide;
 mod drive;
 mod error;
 mod key;
 mod memory;
+mod parked;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod progress;
-mod recovery;
 mod saga;
+mod shared;
 mod step;
 pub mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod values;
+mod work;
 
 pub use builder::SagaBuilder;
-pub use error::{Error, ParkReason, StepError};
+pub use error::{Error, ParkReason};
 pub use key::{InvalidStepKey, StepKey};
 pub use memory::MemoryStore;
+pub use parked::Parked;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresStore;
-pub use recovery::Parked;
 pub use saga::Saga;
+pub use staunch_store::due::WorkError as StepError;
 pub use step::Context;
 pub use store::Status;
 pub use values::{Append, Outputs, Value};

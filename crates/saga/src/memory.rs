@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
@@ -71,22 +71,23 @@ impl Table {
         result
     }
 
-    fn first_due(&self, status: Status, now: Duration) -> Option<(Status, Duration, String)> {
-        let first = self.by_due.range((status, Duration::ZERO, String::new())..).next();
-        first.filter(|first| first.0 == status && first.1 <= now).cloned()
+    /// When each due row of this status fell due, and its ID.
+    fn due(&self, status: Status, now: Duration) -> impl Iterator<Item = (Duration, &String)> {
+        let from = self.by_due.range((status, Duration::ZERO, String::new())..);
+        from.take_while(move |key| key.0 == status && key.1 <= now).map(|(_, due, id)| (*due, id))
+    }
+
+    fn remove(&mut self, id: &str) {
+        if let Some(row) = self.rows.remove(id) {
+            self.by_due.remove(&(row.record.status, row.due, row.record.id));
+        }
     }
 
     fn purge(&mut self, now: Duration, limit: u32) -> u64 {
-        let mut purged = 0;
-        while purged < limit.into()
-            && let Some(key) =
-                self.first_due(Status::Done, now).or_else(|| self.first_due(Status::Undone, now))
-        {
-            self.rows.remove(&key.2);
-            self.by_due.remove(&key);
-            purged += 1;
-        }
-        purged
+        let expired = Status::FINISHED.into_iter().flat_map(|status| self.due(status, now));
+        let ids = Vec::from_iter(expired.take(limit as usize).map(|(_, id)| id.clone()));
+        ids.iter().for_each(|id| self.remove(id));
+        ids.len() as u64
     }
 }
 
@@ -94,11 +95,16 @@ impl Table {
 impl Store for MemoryStore {
     async fn create(&self, saga: &str, record: &Record, lease: Lease) -> Result<bool, BoxError> {
         self.with(saga, |table, now| {
+            if let Some(old) = table.rows.get(&record.id) {
+                let has_expired = Status::FINISHED.contains(&old.record.status) && old.due <= now;
+                if !has_expired || old.owner == lease.owner {
+                    return Ok(false);
+                }
+                table.remove(&record.id);
+            }
             // More go than come, so the table shrinks even with no worker.
             table.purge(now, 2);
-            if table.rows.contains_key(&record.id) {
-                return Ok(false);
-            } else if table.rows.len() >= self.capacity {
+            if table.rows.len() >= self.capacity {
                 return Err(
                     "the memory store is full; raise its capacity or shorten the window".into()
                 );
@@ -127,10 +133,11 @@ impl Store for MemoryStore {
                 (row.entries, row.record.status) = (entry.number, entry.status);
                 row.record.progress = entry.progress.into();
                 row.record.reason = entry.reason.map(Into::into);
-                row.due = match entry.status {
-                    Status::Active => row.due,
-                    Status::Parked => Duration::ZERO,
-                    Status::Done | Status::Undone => now.saturating_add(entry.window),
+                row.record.parked_at = (entry.status == Status::Parked).then(SystemTime::now);
+                row.due = match entry.due_in {
+                    _ if entry.status == Status::Parked => Duration::ZERO,
+                    Some(time) => now.saturating_add(time),
+                    None => row.due,
                 };
             })
         };
@@ -140,7 +147,7 @@ impl Store for MemoryStore {
     async fn renew(&self, saga: &str, id: &str, lease: Lease) -> Result<bool, BoxError> {
         let renew = |row: &mut Row, now: Duration| {
             (row.owner == lease.owner).then(|| {
-                if row.record.status == Status::Active {
+                if row.record.status == Status::Active && row.record.reason.is_none() {
                     row.due = now.saturating_add(lease.length);
                 }
             })
@@ -153,38 +160,38 @@ impl Store for MemoryStore {
         saga: &str,
         which: Claim<'_>,
         lease: Lease,
-    ) -> Result<Option<Record>, BoxError> {
+    ) -> Result<Vec<Record>, BoxError> {
         Ok(self.with(saga, |table, now| {
-            let (id, status) = match which {
-                Claim::AnyAbandoned => (table.first_due(Status::Active, now)?.2, Status::Active),
-                Claim::Abandoned(id) => (id.into(), Status::Active),
-                Claim::Parked(id) => (id.into(), Status::Parked),
+            let (ids, status) = match which {
+                Claim::Due { most, mark, others_after } => {
+                    let wanted = table.due(Status::Active, now).filter(|(due, id)| {
+                        now - *due >= others_after || table.rows[*id].record.progress.contains(mark)
+                    });
+                    (wanted.take(most as usize).map(|(_, id)| id.clone()).collect(), Status::Active)
+                }
+                Claim::IfDue(id) => (vec![id.to_owned()], Status::Active),
+                Claim::Parked(id) => (vec![id.to_owned()], Status::Parked),
             };
-            table.change(&id, |row| {
+            let claim = |row: &mut Row| {
                 (row.record.status == status && row.due <= now).then(|| {
-                    (row.record.status, row.record.reason) = (Status::Active, None);
+                    let record = &mut row.record;
+                    (record.status, record.reason, record.parked_at) = (Status::Active, None, None);
                     (row.owner, row.entries) = (lease.owner, 0);
                     row.due = now.saturating_add(lease.length);
-                    row.record.clone()
+                    record.clone()
                 })
-            })
+            };
+            ids.iter().filter_map(|id| table.change(id, claim)).collect()
         }))
     }
 
-    async fn parked(
-        &self,
-        saga: &str,
-        after: &str,
-        limit: u32,
-    ) -> Result<Vec<(String, Option<String>)>, BoxError> {
+    async fn parked(&self, saga: &str, after: &str, limit: u32) -> Result<Vec<Record>, BoxError> {
         Ok(self.with(saga, |table, _| {
             let from = table.by_due.range((Status::Parked, Duration::ZERO, after.to_owned())..);
             from.take_while(|key| key.0 == Status::Parked)
                 .filter(|key| key.2 != after)
                 .take(limit as usize)
-                .filter_map(|(.., id)| {
-                    Some((id.clone(), table.rows.get(id)?.record.reason.clone()))
-                })
+                .map(|(.., id)| table.rows[id].record.clone())
                 .collect()
         }))
     }

@@ -2,20 +2,25 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use staunch_core::{BoxError, Deadline, deadline::within_current, nested::Sign};
-use staunch_store::{Backlog, StoreError, background, fingerprint::Fingerprint, wait::Pauses};
-use tokio::{sync::Semaphore, task::JoinHandle};
+use staunch_core::{Deadline, deadline::within_current, nested::Sign};
+use staunch_store::{
+    background,
+    due::{Tenure, grace},
+    fingerprint::Fingerprint,
+    wait::Pauses,
+};
+use tokio::{task::JoinHandle, time::Instant};
 
 use crate::{
     Error, Outputs, ParkReason, Status, Value,
-    builder::Definition,
-    drive::{HeldLease, Origin},
+    drive::{Ending, Held, Origin},
     progress::Progress,
-    store::{Claim, Record, Store},
+    shared::Shared,
+    store::{Claim, Record},
     values::encode,
 };
 
-/// How long a second caller waits for the first.
+/// How long a caller waits for a saga that it is not running.
 const WAIT: Duration = Duration::from_secs(30);
 pub(crate) const NAME_RULE: &str = "it must have 1 to 255 bytes and no NUL";
 
@@ -30,87 +35,130 @@ pub struct Saga<I, O = ()> {
     pub(crate) outputs: PhantomData<fn() -> O>,
 }
 
-pub(crate) struct Shared<I> {
-    pub definition: Definition<I>,
-    pub store: Box<dyn Store>,
-    pub recoveries: Arc<Semaphore>,
-    /// The writes to the log that are tried until the store takes them.
-    pub writes: Backlog,
-}
-
 impl<I: Value, O: Outputs> Saga<I, O> {
-    /// Runs the saga with this ID, once, and gives its steps' outputs. Another caller with the same
-    /// ID waits up to 30 s for the same outcome.
+    /// Runs the saga with this ID, once, and gives its steps' outputs. If the saga has to wait for
+    /// a retry, or another caller has started it, this waits up to 30 s for its outcome.
     ///
-    /// The actions obey the current deadline. If it ends, the caller gets [`Error::Unfinished`] at
-    /// once, and the undos run without it.
+    /// The actions obey the current deadline, until the saga has waited or cannot go back. If that
+    /// ends, the caller gets [`Error::Unfinished`] at once, and the undos run without it.
     ///
     /// # Cancel safety
     /// The saga runs in its own task, and goes on to its end if this future is dropped.
     pub async fn run(&self, id: &str, input: &I) -> Result<O, Error> {
-        let deadline = Deadline::current();
-        deadline.check().map_err(Error::NotStarted)?;
-        if !is_name(id) {
-            return Err(Error::Invalid(format!("its ID has {} bytes, but {NAME_RULE}", id.len())));
-        }
-        let unfit = |why| Error::Invalid(format!("its input cannot be logged: {why}"));
-        let bytes = encode(input).map_err(unfit)?;
-        let fingerprint = Fingerprint::of(input).map_err(|error| unfit(error.to_string()))?;
-        let fingerprint = hex::encode(fingerprint.digest());
-
-        let definition = &self.shared.definition;
-        let steps = definition.step_names().map(Into::into).collect();
-        let progress = Progress::new(definition.version, steps, fingerprint.clone()).write();
-        let record =
-            Record { id: id.into(), status: Status::Active, input: bytes, progress, reason: None };
-        let shared = self.shared.clone();
+        let (record, fingerprint) = self.new_record(id, input, false)?;
+        let (shared, held) = (self.shared.clone(), Held::new(self.shared.definition.lease));
+        let (tenure, origin) = (held.tenure.clone(), Origin::Caller(Deadline::current()));
         Sign::Acted.report();
-        let started = background::spawn(async move {
-            let held = HeldLease::new(shared.definition.lease);
-            if !shared.create(&record, held).await? {
-                return Ok(None);
+        let task = background::spawn(async move {
+            match shared.create(&record, &held).await? {
+                true => shared.drive(record, held, origin).await,
+                false => Ok(None),
             }
-            shared.drive(record, held, Origin::Caller(deadline)).await.map(Some)
         });
-        match outcome(started).await? {
-            Some(progress) => read_outputs(&progress),
-            None => {
-                let joined = within_current(self.join(id, &fingerprint)).await;
-                joined.unwrap_or(Err(Error::Unfinished))
-            }
+        self.outcome(id, &fingerprint, Running { task, tenure }.ending().await).await
+    }
+
+    /// Logs the saga, and leaves it to the workers. Says `false` if its ID had been started already.
+    /// It is not bound by the current deadline once it is logged.
+    pub async fn start(&self, id: &str, input: &I) -> Result<bool, Error> {
+        let (record, fingerprint) = self.new_record(id, input, true)?;
+        // With no lease it is due at once.
+        let (held, worker) = (Held::new(Duration::ZERO), self.shared.keep_working());
+        Sign::Acted.report();
+        let created = within_current(self.shared.create(&record, &held)).await;
+        worker.notify_one();
+        if created.unwrap_or(Err(Error::Unfinished))? {
+            return Ok(true);
         }
+        self.shared.read(id).await?.map_or(Ok(()), |it| check_input(&it, &fingerprint))?;
+        Ok(false)
     }
 
     /// Where the saga with this ID stands, if the store has it.
     pub async fn status(&self, id: &str) -> Result<Option<Status>, Error> {
-        Ok(self.shared.read(id).await?.map(|record| record.status))
+        Ok(self.shared.read(id).await?.as_ref().map(status))
     }
 
-    /// Waits for a saga that someone else started, and takes it over if they have gone.
-    async fn join(&self, id: &str, fingerprint: &str) -> Result<O, Error> {
-        let shared = &self.shared;
+    /// A saga's first record, and its input's fingerprint.
+    pub(crate) fn new_record(
+        &self,
+        id: &str,
+        input: &I,
+        idle: bool,
+    ) -> Result<(Record, String), Error> {
+        Deadline::current().check().map_err(Error::NotStarted)?;
+        if !is_name(id) {
+            return Err(Error::Invalid(format!(
+                "the saga's ID has {} bytes, but {NAME_RULE}",
+                id.len()
+            )));
+        }
+        let unfit = |why| Error::Invalid(format!("the saga's input cannot be logged: {why}"));
+        let bytes = encode(input).map_err(unfit)?;
+        let fingerprint = Fingerprint::of(input).map_err(|error| unfit(error.to_string()))?;
+
+        let definition = &self.shared.definition;
+        let steps = definition.step_names().map(Into::into).collect();
+        let mut progress =
+            Progress::new(definition.version, steps, hex::encode(fingerprint.digest()));
+        progress.retry.idle = idle;
+        let record = Record {
+            id: id.into(),
+            status: Status::Active,
+            input: bytes,
+            progress: progress.write(),
+            reason: None,
+            parked_at: None,
+        };
+        Ok((record, progress.fingerprint))
+    }
+
+    pub(crate) async fn outcome(
+        &self,
+        id: &str,
+        fingerprint: &str,
+        ending: Ending,
+    ) -> Result<O, Error> {
+        let progress = match ending? {
+            Some(done) => done,
+            None => {
+                let joined = within_current(Box::pin(self.join(id, fingerprint))).await;
+                joined.unwrap_or(Err(Error::Unfinished))?
+            }
+        };
+        let is_own = self.shared.owns(&progress);
+        let unreadable = if is_own { ParkReason::Unreadable } else { ParkReason::OtherVersion };
+        // Another version's outputs are good if they are those of the same steps.
+        let is_alike = progress.has_steps(self.shared.definition.step_names());
+        O::read(&progress.outputs).filter(|_| is_alike).ok_or(Error::Unreplayable(unreadable))
+    }
+
+    /// Waits until a saga that this caller does not run is done, and takes it over if it falls due.
+    async fn join(&self, id: &str, fingerprint: &str) -> Result<Progress, Error> {
+        let (shared, began) = (&self.shared, Instant::now());
         let mut pauses = Pauses::new(Duration::from_millis(10), Duration::from_secs(1), WAIT);
         while let Some(record) = shared.read(id).await? {
+            check_input(&record, fingerprint)?;
             let progress = Progress::read(&record.progress);
-            if progress.as_ref().is_ok_and(|progress| progress.fingerprint != fingerprint) {
-                return Err(Error::Mismatch);
-            }
-            match (record.status, progress) {
-                (Status::Active, _) => {}
+            let progress = match (status(&record), progress) {
+                (Status::Active, progress) => progress.ok(),
                 (Status::Parked, _) => {
                     let reason = ParkReason::named(record.reason.as_deref());
                     return Err(Error::Parked { reason, source: None });
                 }
+                (Status::Abandoned, _) => return Err(Error::Abandoned),
                 (Status::Undone, Ok(progress)) => {
                     return Err(Error::Undone { step: progress.failed_step(), source: None });
                 }
-                (_, progress) => {
-                    let own = progress.and_then(|progress| shared.own(progress));
-                    return read_outputs(&own.map_err(Error::Unreplayable)?);
-                }
-            }
-            if let Some(task) = shared.take_over(Claim::Abandoned(id), None).await? {
-                return read_outputs(&outcome(task).await?);
+                (_, progress) => return progress.map_err(Error::Unreplayable),
+            };
+            // If the log has just come back, the owner may be about to write a step's result.
+            let has_had_time = began.elapsed() >= grace(shared.definition.lease);
+            if progress.is_some_and(|it| shared.owns(&it) && (it.retry.idle || has_had_time))
+                && let Some(running) = shared.take_over(Claim::IfDue(id), None).await?
+                && let Some(done) = running.ending().await?
+            {
+                return Ok(done);
             } else if pauses.pause().await != Ok(true) {
                 break;
             }
@@ -119,59 +167,60 @@ impl<I: Value, O: Outputs> Saga<I, O> {
     }
 }
 
-/// Waits for a saga's task while the current deadline lasts.
-pub(crate) async fn outcome<T>(task: JoinHandle<Result<T, Error>>) -> Result<T, Error> {
-    match within_current(task).await {
-        Ok(Ok(outcome)) => outcome,
-        Ok(Err(_)) | Err(_) => Err(Error::Unfinished),
+/// A saga that only has an undo to repeat counts as undone.
+fn status(record: &Record) -> Status {
+    let is_settling = || Progress::read(&record.progress).is_ok_and(|it| it.is_undone());
+    if record.status == Status::Active && is_settling() { Status::Undone } else { record.status }
+}
+
+pub(crate) fn check_input(record: &Record, fingerprint: &str) -> Result<(), Error> {
+    match Progress::read(&record.progress) {
+        Ok(progress) if progress.fingerprint != fingerprint => Err(Error::Mismatch),
+        _ => Ok(()),
     }
 }
 
-pub(crate) fn read_outputs<O: Outputs>(progress: &Progress) -> Result<O, Error> {
-    O::read(&progress.outputs).ok_or(Error::Unreplayable(ParkReason::Unreadable))
+/// A saga in a task of its own.
+pub(crate) struct Running {
+    task: JoinHandle<Ending>,
+    tenure: Arc<Tenure>,
 }
 
-impl<I> Shared<I> {
-    /// Waits for the store, but not so long that a lease which it grants is nearly over.
-    pub async fn ask<T>(
-        &self,
-        operation: &'static str,
-        request: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<T, Error> {
-        let reply = Deadline::after(self.definition.lease / 2).run(request).await;
-        let reply = reply.unwrap_or_else(|stop| Err(stop.into())).map_err(StoreError::backend);
-        reply
-            .inspect_err(|error| self.definition.events.store_failed(operation, error))
-            .map_err(Error::Store)
-    }
-
-    /// Logs the start, and says whether the ID was free. After a lost reply it looks whether the
-    /// record in the way is this one: left to a worker, its first step would be in doubt.
-    async fn create(&self, record: &Record, held: HeldLease) -> Result<bool, Error> {
-        let create =
-            || self.ask("create", self.store.create(self.definition.name(), record, held.lease));
-        let error = match create().await {
-            Ok(created) => return Ok(created),
-            Err(Error::Store(error)) if !error.may_have_applied() => {
-                return Err(Error::Store(error));
+impl Running {
+    /// Waits for it while the current deadline and its lease last.
+    pub async fn ending(self) -> Ending {
+        tokio::select! {
+            biased;
+            ended = within_current(self.task) => {
+                ended.ok().and_then(Result::ok).unwrap_or(Err(Error::Unfinished))
             }
-            Err(error) => error,
-        };
-        let again = || async {
-            let is_ours = |found: Record| found.progress == record.progress;
-            Ok::<_, Error>(create().await? || self.read(&record.id).await?.is_some_and(is_ours))
-        };
-        self.writes.deliver(self.definition.lease / 10, again).await.ok_or(error)
+            () = self.tenure.until_lapsed() => Err(Error::Unfinished),
+        }
     }
+}
 
-    async fn read(&self, id: &str) -> Result<Option<Record>, Error> {
-        self.ask("read", self.store.read(self.definition.name(), id)).await
-    }
+/// An operator's change to a saga's progress. It counts only if the saga is still as they saw it.
+pub(crate) struct Edit {
+    pub from: String,
+    pub to: String,
+}
 
-    /// Passes only progress that this definition made.
-    pub fn own(&self, progress: Progress) -> Result<Progress, ParkReason> {
-        let same = progress.is_of(self.definition.version, self.definition.step_names());
-        if same { Ok(progress) } else { Err(ParkReason::OtherVersion) }
+impl<I: Value> Shared<I> {
+    /// Claims one saga, and runs it.
+    pub async fn take_over(
+        self: &Arc<Self>,
+        which: Claim<'_>,
+        edit: Option<Edit>,
+    ) -> Result<Option<Running>, Error> {
+        let (mut records, held) = self.claim(which).await?;
+        let Some(mut record) = records.pop() else { return Ok(None) };
+        if let Some(edit) = edit.filter(|edit| edit.from == record.progress) {
+            record.progress = edit.to;
+        }
+        let (shared, tenure) = (self.clone(), held.tenure.clone());
+        let task =
+            background::spawn(async move { shared.drive(record, held, Origin::TakenOver).await });
+        Ok(Some(Running { task, tenure }))
     }
 }
 

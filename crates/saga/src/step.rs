@@ -1,10 +1,11 @@
 //! One step, with its types erased so that steps can share a list.
 
-use std::{fmt, panic::AssertUnwindSafe, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use staunch_core::{Class, Classifier, Error, Failure};
+use staunch_core::Class;
 use staunch_policy::Policy;
+use staunch_store::due::{Carried, Tenure};
 
 use crate::{
     Outputs, StepError, StepKey, Value,
@@ -19,6 +20,7 @@ pub(crate) struct Call<I> {
     pub id: String,
     pub key: StepKey,
     pub input: Arc<I>,
+    pub tenure: Arc<Tenure>,
 }
 
 impl<I, Earlier> Context<I, Earlier> {
@@ -57,8 +59,14 @@ impl<I, Earlier> fmt::Debug for Context<I, Earlier> {
 
 pub(crate) struct Step<I> {
     pub name: String,
-    pub idempotent: bool,
+    pub kind: Kind,
     pub work: Box<dyn Work<I>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kind {
+    pub idempotent: bool,
+    pub irreversible: bool,
 }
 
 /// A call that is ready to run, or `None` if the outputs that it needs cannot be read.
@@ -73,6 +81,9 @@ pub(crate) trait Work<I>: Send + Sync {
         earlier: &[String],
         own: Option<&'a str>,
     ) -> Prepared<'a, ()>;
+
+    /// Whether these hex digits are an output of this step.
+    fn can_read(&self, output: &str) -> bool;
 }
 
 /// A step as the user wrote it.
@@ -89,7 +100,7 @@ impl<I: Value, Earlier: Outputs, T: Value> Work<I> for Typed<I, Earlier, T> {
     fn act(&self, call: Call<I>, outputs: &[String], idempotent: bool) -> Prepared<'_, Vec<u8>> {
         let context = Context(Arc::new((call, Earlier::read(outputs)?)));
         Some(Box::pin(async move {
-            let output = attempts(&self.policy, idempotent, || (self.action)(context.clone()));
+            let output = attempts(&self.policy, idempotent, context, &self.action);
             encode(&output.await?).map_err(|why| {
                 StepError::new(Class::Broken, format!("the step's output cannot be logged: {why}"))
             })
@@ -103,34 +114,25 @@ impl<I: Value, Earlier: Outputs, T: Value> Work<I> for Typed<I, Earlier, T> {
         own: Option<&'a str>,
     ) -> Prepared<'a, ()> {
         let context = Context(Arc::new((call, Earlier::read(earlier)?)));
-        if let Some(own) = own {
-            decode_hex::<T>(own)?;
-        }
-        let undo = move || (self.undo)(context.clone(), own.and_then(decode_hex));
-        Some(attempts(&self.policy, true, undo).boxed())
+        let undo = move |context| (self.undo)(context, own.and_then(decode_hex));
+        Some(attempts(&self.policy, true, context, undo).boxed())
+    }
+
+    fn can_read(&self, output: &str) -> bool {
+        decode_hex::<T>(output).is_some()
     }
 }
 
-/// Calls `work` under `policy`. The error is in doubt if any attempt was, or if one panicked.
-async fn attempts<T: Send>(
+/// Calls `work` under `policy`, but begins no attempt unless the saga is still this process's.
+async fn attempts<I: Value, Earlier: Outputs, T: Send>(
     policy: &Policy,
     idempotent: bool,
-    work: impl Fn() -> Attempt<T> + Send,
+    context: Context<I, Earlier>,
+    work: impl Fn(Context<I, Earlier>) -> Attempt<T> + Send + Sync,
 ) -> Result<T, StepError> {
-    let call = policy.classify(Carried).idempotent_if(idempotent).call(work);
-    match AssertUnwindSafe(call).catch_unwind().await {
-        Ok(Ok(value)) => Ok(value),
-        Ok(Err(Error::Failed { error, failure, .. })) => Err(StepError { failure, ..error }),
-        Ok(Err(stopped)) => Err(stopped.map(|last| last.source).boxed().into()),
-        Err(_) => Err(StepError::new(Class::Broken, "the step panicked")),
-    }
-}
-
-/// Reads the failure that a [`StepError`] carries.
-struct Carried;
-
-impl<T> Classifier<T, StepError> for Carried {
-    fn classify(&self, result: &Result<T, StepError>) -> Option<Failure> {
-        result.as_ref().err().map(|error| error.failure)
-    }
+    let attempt = || async {
+        context.0.0.tenure.check()?;
+        work(context.clone()).await
+    };
+    StepError::of_call(policy.classify(Carried).idempotent_if(idempotent).call(attempt)).await
 }

@@ -1,6 +1,9 @@
 //! Where sagas are logged. Implement [`Store`] to use another database.
 
-use std::time::Duration;
+use std::{
+    any::Any,
+    time::{Duration, SystemTime},
+};
 
 pub use async_trait::async_trait;
 use staunch_core::BoxError;
@@ -8,8 +11,9 @@ pub use staunch_store::lease::Owner;
 
 /// Where a saga stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Status {
-    /// Going forward or back, or abandoned and waiting to be picked up.
+    /// Going forward or back, or waiting for its next try or for a new owner.
     Active,
     /// Waiting for an operator.
     Parked,
@@ -17,9 +21,19 @@ pub enum Status {
     Done,
     /// All that may have been done has been undone.
     Undone,
+    /// An operator has ended it where it stood.
+    Abandoned,
 }
 
 impl Status {
+    /// Those that nothing follows.
+    pub const FINISHED: [Self; 3] = [Self::Done, Self::Undone, Self::Abandoned];
+
+    /// The status with this [`name`](Self::name).
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Active, Self::Parked].into_iter().chain(Self::FINISHED).find(|it| it.name() == name)
+    }
+
     /// The word used in the log and in events.
     pub fn name(self) -> &'static str {
         match self {
@@ -27,6 +41,7 @@ impl Status {
             Self::Parked => "parked",
             Self::Done => "done",
             Self::Undone => "undone",
+            Self::Abandoned => "abandoned",
         }
     }
 }
@@ -42,8 +57,10 @@ pub struct Record {
     pub input: Vec<u8>,
     /// How far it has come.
     pub progress: String,
-    /// Why it is parked.
+    /// Why nobody is running it: it is parked, or it waits for its next try.
     pub reason: Option<String>,
+    /// When it was parked, if it is.
+    pub parked_at: Option<SystemTime>,
 }
 
 /// The right to run a saga for a time, by the store's clock.
@@ -66,17 +83,25 @@ pub struct Entry<'a> {
     pub progress: &'a str,
     /// The new reason.
     pub reason: Option<&'a str>,
-    /// How long to keep the record, if the status is done or undone.
-    pub window: Duration,
+    /// When the record is next due: for a claim if it is active, or for deletion if it is finished.
+    /// With `None`, it is due when the lease ends.
+    pub due_in: Option<Duration>,
 }
 
-/// Which saga to take over.
+/// Which sagas to take over.
 #[derive(Clone, Copy, Debug)]
 pub enum Claim<'a> {
-    /// Any active one whose lease has ended.
-    AnyAbandoned,
-    /// The one with this ID, if it is active and its lease has ended.
-    Abandoned(&'a str),
+    /// Active ones that are due, those that have been due longest first.
+    Due {
+        /// At most this many.
+        most: u32,
+        /// Only those whose `progress` contains this text, which tells one version from another.
+        mark: &'a str,
+        /// And any others that have been due for this long.
+        others_after: Duration,
+    },
+    /// The one with this ID, if it is active and due.
+    IfDue(&'a str),
     /// The one with this ID, if it is parked.
     Parked(&'a str),
 }
@@ -85,8 +110,9 @@ pub enum Claim<'a> {
 ///
 /// Each method must be atomic and durable. Any may be dropped, and any may be repeated.
 #[async_trait]
-pub trait Store: Send + Sync + 'static {
-    /// Stores `record` under `lease`, unless its ID is taken. Says whether it did.
+pub trait Store: Any + Send + Sync {
+    /// Stores `record` under `lease`, unless its ID is taken. Says whether it did. A finished
+    /// record that is due no longer holds its ID, except against its own owner.
     async fn create(&self, saga: &str, record: &Record, lease: Lease) -> Result<bool, BoxError>;
 
     /// The record with this ID.
@@ -102,26 +128,21 @@ pub trait Store: Send + Sync + 'static {
         entry: Entry<'_>,
     ) -> Result<bool, BoxError>;
 
-    /// Says whether the record is still this owner's. If it is also active, its lease starts again.
+    /// Says whether the record is still this owner's. If it is also active and has no reason, its
+    /// lease starts again.
     async fn renew(&self, saga: &str, id: &str, lease: Lease) -> Result<bool, BoxError>;
 
-    /// Makes one record active under `lease`, with no reason and no entries, and returns it.
+    /// Makes records active under `lease`, with no reason and no entries, and returns them.
     async fn claim(
         &self,
         saga: &str,
         which: Claim<'_>,
         lease: Lease,
-    ) -> Result<Option<Record>, BoxError>;
+    ) -> Result<Vec<Record>, BoxError>;
 
-    /// The ID and the reason of up to `limit` parked records whose IDs come after `after`, in byte
-    /// order.
-    async fn parked(
-        &self,
-        saga: &str,
-        after: &str,
-        limit: u32,
-    ) -> Result<Vec<(String, Option<String>)>, BoxError>;
+    /// Up to `limit` parked records whose IDs come after `after`, in byte order.
+    async fn parked(&self, saga: &str, after: &str, limit: u32) -> Result<Vec<Record>, BoxError>;
 
-    /// Deletes up to `limit` finished records whose window has ended, and says how many.
+    /// Deletes up to `limit` finished records that are due, and says how many.
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError>;
 }

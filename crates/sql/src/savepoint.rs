@@ -60,6 +60,7 @@ impl<DB: Backend> Savepoint<'_, DB> {
 
     fn rewind(&mut self) {
         self.tx.rewind = Some(self.number);
+        self.tx.open.iter_mut().for_each(|open| open.note_rewind());
         self.tx.hooks.truncate(self.earlier_hooks);
         self.tx.open_claims = self.earlier_claims;
     }

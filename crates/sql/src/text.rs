@@ -17,6 +17,8 @@ pub(crate) struct Effects {
     pub calls_function: bool,
     pub may_set_limit: bool,
     pub may_set_isolation: bool,
+    /// It goes back to a savepoint.
+    pub may_rewind: bool,
 }
 
 impl Effects {
@@ -29,6 +31,7 @@ impl Effects {
         calls_function: true,
         may_set_limit: true,
         may_set_isolation: true,
+        may_rewind: true,
     };
 
     pub fn of(sql: &str) -> Self {
@@ -51,6 +54,7 @@ impl Effects {
             effects.ends_transaction |= starts(&["commit", "abort"])
                 || (starts(&["rollback"]) && !has(&["to"]))
                 || (starts(&["prepare"]) && has(&["transaction"]));
+            effects.may_rewind |= starts(&["rollback"]);
             effects.is_batch = index > 0;
             effects.begins_with_write |= index == 0 && starts(&WRITES);
             effects.may_write |= !starts(&READS) || has(&WRITES) || has(&["into"]);

@@ -1,13 +1,13 @@
 //! The lazy transaction.
 
-use std::fmt;
+use std::{fmt, mem::replace};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{Execute, Executor, Pool};
 use staunch_core::{
     Class, Deadline, Failure, Stop,
     deadline::within_current,
-    nested::{Ending, Load, OpenTransaction},
+    nested::{Ending, Load, OpenTransaction, SideWork},
 };
 use staunch_store::{background, sqlstate::is_read_only};
 
@@ -41,6 +41,9 @@ pub struct Transaction<DB: Backend> {
     pub(crate) ended: bool,
     /// Whether something has run that only the server can tell of, as on a connection that was lent.
     needs_check: bool,
+    /// Whether its isolation level is the one that it asked for, or has been read from the server.
+    knows_isolation: bool,
+    made_in: SideWork,
     pub(crate) open_claims: i32,
     pub(crate) savepoints: u64,
     /// The savepoint to roll back to before anything else is sent.
@@ -60,6 +63,8 @@ impl<DB: Backend> Transaction<DB> {
     pub(crate) fn new(database: Database<DB>) -> Self {
         Self {
             deadline: database.timeout.map_or_else(Deadline::never, Deadline::after),
+            knows_isolation: database.mode.isolation.is_some() || DB::IS_EMBEDDED,
+            made_in: SideWork::current(),
             database,
             borrowed: None,
             aborted: false,
@@ -163,7 +168,8 @@ impl<DB: Backend> Transaction<DB> {
     /// Does all that must come before a statement with these effects. The transaction is then aborted
     /// until [`answered`](Self::answered). Call it under the transaction's deadline.
     pub(crate) async fn ready(&mut self, next: Effects) -> sqlx::Result<&mut Borrowed<DB>> {
-        let mut aborted = std::mem::replace(&mut self.aborted, true);
+        self.made_in.end_any_other().await;
+        let mut aborted = replace(&mut self.aborted, true);
         if !self.ended
             && let (Some(savepoint), Some(borrowed)) = (self.rewind.take(), &mut self.borrowed)
         {
@@ -196,8 +202,13 @@ impl<DB: Backend> Transaction<DB> {
         };
         (self.ended, self.needs_check) = (next.ends_transaction, next.may_set_limit);
         if let Some(open) = &mut self.open {
-            if next.may_set_isolation {
+            // The session's default may have changed since it was read.
+            let must_ask = open.is_older_than_load() && !replace(&mut self.knows_isolation, true);
+            if next.may_set_isolation || (must_ask && borrowed.ask(DB::keeps_snapshot).await?) {
                 open.keep_snapshot();
+            }
+            if next.may_rewind {
+                open.note_rewind();
             }
             let may_write = next.may_write || (next.calls_function && !DB::IS_EMBEDDED);
             open.note_use(may_write && !self.database.mode.read_only, next == Effects::UNSEEN);

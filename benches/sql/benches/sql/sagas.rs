@@ -1,4 +1,4 @@
-//! A saga of three steps that do nothing, beside the four statements that log it.
+//! A saga of three steps that do nothing, beside four statements of its own that log it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,8 +10,14 @@ use tokio::runtime::Runtime;
 
 use crate::{share, time};
 
-const CREATE: &str = include_str!("../../../../crates/saga/src/postgres/create.sql");
-const WRITE: &str = include_str!("../../../../crates/saga/src/postgres/write.sql");
+const CREATE: &str =
+    "INSERT INTO staunch_sagas (saga, id, status, input, progress, owner, entries, due)
+    VALUES ($1, $2, 'active', $5, $6, $3, 0, now() + make_interval(secs => $4))
+    ON CONFLICT DO NOTHING";
+const WRITE: &str =
+    "UPDATE staunch_sagas SET entries = $4, status = $5, progress = $6, reason = $7,
+        due = CASE $5 WHEN 'active' THEN due ELSE now() + make_interval(secs => $8) END
+    WHERE saga = $1 AND id = $2 AND owner = $3 AND entries <= $4";
 
 fn new_id() -> String {
     static NEXT: AtomicU64 = AtomicU64::new(0);
@@ -55,7 +61,7 @@ pub fn run(runtime: &Runtime, url: &str, title: &str) {
     };
 
     let mut table = Table::new(title);
-    for (name, callers, count) in [("64 callers", 64, 1000), ("1 caller", 1, 200)] {
+    for (name, callers, count) in [("64 callers", 64, 3000), ("1 caller", 1, 200)] {
         let contenders = vec![
             Contender::new("staunch", |count| time(runtime, callers, count, ours(saga))),
             Contender::new("bare writes", |count| time(runtime, callers, count, bare)),

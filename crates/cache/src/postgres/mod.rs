@@ -98,6 +98,10 @@ impl PostgresChanges {
                 "the publication {publication} hides some changes to partitions: run ALTER PUBLICATION \
                  {publication} SET (publish_via_partition_root = false)"
             )),
+            Some("in part") => Err(format!(
+                "the publication {publication} leaves out some changes: run ALTER PUBLICATION \
+                 {publication} SET (publish = 'insert, update, delete, truncate')"
+            )),
             Some(oids) => Ok(oids.split(' ').map(str::to_owned).collect()),
         }
         .map_err(StoreError::backend)?;

@@ -4,6 +4,7 @@
 //! its way out, so the call also counts a [`Sign`] in a thread-local. The work around it compares
 //! the counts before and after each poll.
 
+mod side_work;
 mod transaction;
 
 use std::{
@@ -15,6 +16,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+pub use side_work::SideWork;
 pub use transaction::{
     EndHook, Ending, Load, LoadReport, OpenTransaction, View, holds_a_transaction, when_writers_end,
 };

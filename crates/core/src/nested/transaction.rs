@@ -19,6 +19,8 @@ use parking_lot::Mutex;
 use crate::Failure;
 
 static OPEN: Mutex<Vec<(User, Arc<Mutex<State>>)>> = Mutex::new(Vec::new());
+/// Past this many, a transaction that sits idle is taken to stay with its task.
+const MOST_HOOKS_IF_MOVED: usize = 1024;
 static NEXT_LOAD: AtomicU64 = AtomicU64::new(1);
 
 tokio::task_local! {
@@ -74,6 +76,8 @@ struct State {
     is_lent: bool,
     last_load: Weak<Load>,
     hooks: Vec<EndHook>,
+    /// From other tasks, since its last statement. They count only if it has been sent to one.
+    hooks_if_moved: Vec<EndHook>,
 }
 
 /// A transaction that has a connection. Dropping it says that it has ended.
@@ -102,7 +106,7 @@ impl OpenTransaction {
 
     /// Call it before each statement, and before the connection is lent.
     pub fn note_use(&mut self, may_write: bool, is_lent: bool) {
-        self.follow_user();
+        let has_moved = self.follow_user();
         let load = LOAD.try_with(Arc::clone).ok();
         for load in std::iter::successors(load.as_deref(), |load| load.outer.as_deref()) {
             let mut seen = load.seen.lock();
@@ -115,6 +119,25 @@ impl OpenTransaction {
         let mut state = self.state.lock();
         (state.may_have_written, state.is_lent) = (state.may_have_written || may_write, is_lent);
         state.last_load = load.as_ref().map(Arc::downgrade).unwrap_or_default();
+        let mut hooks = std::mem::take(&mut state.hooks_if_moved);
+        if has_moved {
+            state.hooks.append(&mut hooks);
+        }
+        // A hook may do anything as it is dropped.
+        drop(state);
+    }
+
+    /// Says that it goes back to a savepoint, so a load may have read what will never commit.
+    pub fn note_rewind(&mut self) {
+        let load = LOAD.try_with(Arc::clone).ok().filter(|_| self.may_have_written());
+        for load in std::iter::successors(load.as_deref(), |load| load.outer.as_deref()) {
+            load.seen.lock().stale = true;
+        }
+    }
+
+    /// Whether a load that runs now relies on its statements seeing the latest commits.
+    pub fn is_older_than_load(&self) -> bool {
+        self.view == View::Latest && LOAD.try_with(|it| self.begun_in < it.number) == Ok(true)
     }
 
     /// Whether any statement may have written.
@@ -143,21 +166,26 @@ impl OpenTransaction {
         .await;
     }
 
-    fn follow_user(&mut self) {
+    /// Says whether it has changed hands.
+    fn follow_user(&mut self) -> bool {
         let user = User::current();
-        if std::mem::replace(&mut self.user, user) != user {
+        let has_moved = std::mem::replace(&mut self.user, user) != user;
+        if has_moved {
             let mut open = OPEN.lock();
             open.iter_mut()
                 .filter(|(_, it)| Arc::ptr_eq(it, &self.state))
                 .for_each(|it| it.0 = user);
         }
+        has_moved
     }
 }
 
 impl Drop for OpenTransaction {
     fn drop(&mut self) {
         OPEN.lock().retain(|(_, state)| !Arc::ptr_eq(state, &self.state));
-        let hooks = std::mem::take(&mut self.state.lock().hooks);
+        let mut state = self.state.lock();
+        let hooks = (std::mem::take(&mut state.hooks), std::mem::take(&mut state.hooks_if_moved));
+        drop(state);
         drop(hooks);
     }
 }
@@ -165,12 +193,24 @@ impl Drop for OpenTransaction {
 /// Gives a hook to each open transaction of this task that may have written. Says whether one has
 /// ended already, in a way that is not known.
 pub fn when_writers_end(mut hook: impl FnMut() -> EndHook) -> bool {
-    let mut is_unknown = false;
+    let (mut is_unknown, mut has_own) = (false, false);
     for state in User::current().transactions() {
         let mut state = state.lock();
+        has_own |= state.may_have_written;
         match state.ending {
             None if state.may_have_written => state.hooks.push(hook()),
             ending => is_unknown |= ending == Some(Ending::Unknown),
+        }
+    }
+    if !has_own {
+        // One of them may be this task's now, which shows at its next statement or its commit.
+        let all = Vec::from_iter(OPEN.lock().iter().map(|(_, state)| state.clone()));
+        for state in all {
+            let mut state = state.lock();
+            let is_writing = state.ending.is_none() && state.may_have_written;
+            if is_writing && state.hooks_if_moved.len() < MOST_HOOKS_IF_MOVED {
+                state.hooks_if_moved.push(hook());
+            }
         }
     }
     is_unknown

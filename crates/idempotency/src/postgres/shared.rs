@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use sqlx::{Row, postgres::PgRow};
-use staunch_store::postgres::{Batcher, Query, Table};
+use staunch_store::postgres::{Batcher, Query, Table, column};
 
 use super::{Unsent, step::record};
 use crate::store::{Action, Payload, RecordId, Reply, Step, StoreError};
@@ -82,8 +82,4 @@ fn statement(
     bind_fourth(query)
         .bind(column(steps, |(_, step, _)| step.window.as_secs_f64()))
         .bind(LOCK_TIMEOUT)
-}
-
-fn column<'a, T>(steps: &'a [SharedStep], field: impl Fn(&'a SharedStep) -> T) -> Vec<T> {
-    steps.iter().map(field).collect()
 }

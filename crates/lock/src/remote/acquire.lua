@@ -17,7 +17,9 @@ return function(lock, queue, last_fence, owner, lease, waited, channel)
     if waited ~= '' then
       local time = redis.call('TIME')
       local now = time[1] * 1000000 + time[2]
-      redis.call('HSET', queue, owner, string.format('%d %d %s', now - waited, now, channel))
+      -- A request that was held up on its way would seem to have waited less.
+      local known = tonumber((redis.call('HGET', queue, owner) or ''):match('%S*'))
+      redis.call('HSET', queue, owner, string.format('%d %d %s', known or now - waited, now, channel))
       redis.call('PEXPIRE', queue, QUEUE_MS)
     end
     return

@@ -123,7 +123,8 @@ impl Store {
 /// Whether this is an outage, which a wait may outlast.
 fn may_pass(error: &StoreError) -> bool {
     let kind = error.downcast_ref().map(staunch_redis::Error::kind);
-    kind.is_some_and(|it| {
-        !matches!(it, ErrorKind::Config | ErrorKind::Forbidden | ErrorKind::Server)
-    })
+    matches!(error, StoreError::TimedOut)
+        || kind.is_some_and(|it| {
+            !matches!(it, ErrorKind::Config | ErrorKind::Forbidden | ErrorKind::Server)
+        })
 }

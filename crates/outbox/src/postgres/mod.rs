@@ -7,7 +7,7 @@ use sqlx::{FromRow, PgPool, Postgres, Row as _, postgres::PgRow, query};
 use staunch_store::{
     AnyTransaction, StoreError,
     lease::Owner,
-    postgres::{OwnTransaction, Query, Schema, Table},
+    postgres::{OwnTransaction, Query, Schema, Table, column},
 };
 
 use crate::{
@@ -71,10 +71,6 @@ impl Rows {
 
 fn decode<T: for<'r> FromRow<'r, PgRow>>(rows: &[PgRow]) -> sqlx::Result<Vec<T>> {
     rows.iter().map(T::from_row).collect()
-}
-
-fn column<'a, S, T>(items: &'a [S], field: impl Fn(&'a S) -> T) -> Vec<T> {
-    items.iter().map(field).collect()
 }
 
 #[async_trait]

@@ -1,8 +1,10 @@
 //! For a service that takes part in sagas: makes a repeated step, an undo with no step, and a step
 //! after its undo harmless. It works on PostgreSQL and SQLite.
 
+use std::time::Duration;
+
 use futures_util::TryFutureExt;
-use sqlx::{Database, Encode, Executor, FromRow, IntoArguments, Type};
+use sqlx::{Database, Encode, Executor, FromRow, IntoArguments, Pool, Type};
 
 use crate::StepKey;
 
@@ -46,4 +48,30 @@ where
         (true, 0, _) => Passage::NothingToUndo,
         _ => Passage::Proceed,
     })
+}
+
+/// Deletes the rows of steps that were first seen over `age` ago, and says how many there were.
+///
+/// `age` must be longer than any saga can run or stay parked. A later undo would find nothing to undo.
+pub async fn purge<DB: Database>(pool: &Pool<DB>, age: Duration) -> sqlx::Result<u64>
+where
+    for<'c> &'c Pool<DB>: Executor<'c, Database = DB>,
+    DB::Arguments: IntoArguments<DB>,
+    for<'q> String: Encode<'q, DB> + Type<DB>,
+    (String,): for<'r> FromRow<'r, DB::Row>,
+{
+    const MILLENNIUM: u64 = 1000 * 365 * 86_400;
+    let sql = match DB::NAME {
+        "SQLite" => include_str!("purge_sqlite.sql"),
+        _ => include_str!("purge_postgres.sql"),
+    };
+    let shift = format!("-{} seconds", age.as_secs().min(MILLENNIUM));
+    let (mut after, mut count) = (String::new(), 0);
+    loop {
+        let batch = sqlx::query_scalar(sql).bind(after).bind(shift.clone());
+        let steps: Vec<String> = batch.fetch_all(pool).await?;
+        count += steps.len() as u64;
+        let Some(last) = steps.into_iter().max() else { return Ok(count) };
+        after = last;
+    }
 }

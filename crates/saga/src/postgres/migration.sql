@@ -2,14 +2,14 @@
 CREATE TABLE IF NOT EXISTS staunch_sagas (
     saga     text COLLATE "C" NOT NULL,
     id       text COLLATE "C" NOT NULL,
-    -- 'active', 'parked', 'done' or 'undone'.
+    -- 'active', 'parked', 'done', 'undone' or 'abandoned'.
     status   text        NOT NULL,
     input    bytea       NOT NULL,
     progress text        NOT NULL,
     reason   text,
     owner    bytea       NOT NULL,
     entries  bigint      NOT NULL,
-    -- When the lease of an active saga ends, or the window of a finished one.
+    -- When an active saga's lease or wait ends, or a finished one's window; or when it was parked.
     due      timestamptz NOT NULL,
     PRIMARY KEY (saga, id)
 );

@@ -1,10 +1,19 @@
 //! The store on Postgres.
 
+mod changes;
+mod start_in;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use changes::{Change, Start, Write};
 use sqlx::{FromRow, PgPool, postgres::PgRow, query};
 use staunch_core::BoxError;
 use staunch_store::{
     StoreError,
-    postgres::{Query, Schema, Table},
+    postgres::{Batcher, Query, Schema, Table},
     sqlstate::has_code,
 };
 
@@ -17,6 +26,8 @@ const SCHEMA: Schema =
 #[derive(Clone, Debug)]
 pub struct PostgresStore {
     table: Table,
+    starts: Arc<Batcher<Change<Start>>>,
+    writes: Arc<Batcher<Change<Write>>>,
 }
 
 impl PostgresStore {
@@ -31,7 +42,8 @@ impl PostgresStore {
     /// Creates the table if it is missing, or upgrades it. If it is up to date, the role needs
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> sqlx::Result<Self> {
-        Ok(Self { table: Table::open(pool, &SCHEMA).await? })
+        let table = Table::open(pool, &SCHEMA).await?;
+        Ok(Self { starts: Change::batcher(&table), writes: Change::batcher(&table), table })
     }
 
     /// Runs a statement that gives a row for each that it changed, and says how many there were.
@@ -40,26 +52,24 @@ impl PostgresStore {
     }
 }
 
+fn read(saga: &str, id: &str) -> Query<'static> {
+    query(include_str!("read.sql")).bind(saga).bind(id)
+}
+
 fn record(row: &PgRow) -> Result<Record, BoxError> {
-    let (id, status, input, progress, reason): (_, &str, _, _, _) = FromRow::from_row(row)?;
-    let known = [Status::Active, Status::Parked, Status::Done, Status::Undone];
-    let status = known.into_iter().find(|known| known.name() == status);
-    Ok(Record {
-        id,
-        status: status.ok_or("the saga has an unknown status")?,
-        input,
-        progress,
-        reason,
-    })
+    let (id, status, input, progress, reason, parked_at): (_, &str, _, _, _, Option<f64>) =
+        FromRow::from_row(row)?;
+    let status = Status::named(status).ok_or("the saga has an unknown status")?;
+    let parked_at = parked_at.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let parked_at = parked_at.map(|since_1970| SystemTime::UNIX_EPOCH + since_1970);
+    Ok(Record { id, status, input, progress, reason, parked_at })
 }
 
 #[async_trait]
 impl Store for PostgresStore {
     async fn create(&self, saga: &str, record: &Record, lease: Lease) -> Result<bool, BoxError> {
-        let create = query(include_str!("create.sql")).bind(saga).bind(&record.id);
-        let create = create.bind(lease.owner.0).bind(lease.length.as_secs_f64());
-        match self.change(create.bind(&record.input).bind(&record.progress)).await {
-            Ok(created) => Ok(created > 0),
+        match Change::start(saga, record, lease).send(&self.table, &self.starts).await {
+            Ok(created) => Ok(created),
             Err(error) if lost_race(&error) && self.read(saga, &record.id).await?.is_some() => {
                 Ok(false)
             }
@@ -68,8 +78,7 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, saga: &str, id: &str) -> Result<Option<Record>, BoxError> {
-        let read = query(include_str!("read.sql")).bind(saga).bind(id);
-        self.table.fetch(read).await?.first().map(record).transpose()
+        self.table.fetch(read(saga, id)).await?.first().map(record).transpose()
     }
 
     async fn write(
@@ -79,10 +88,7 @@ impl Store for PostgresStore {
         owner: Owner,
         entry: Entry<'_>,
     ) -> Result<bool, BoxError> {
-        let write = query(include_str!("write.sql")).bind(saga).bind(id).bind(owner.0);
-        let write = write.bind(i64::from(entry.number)).bind(entry.status.name());
-        let write = write.bind(entry.progress).bind(entry.reason).bind(entry.window.as_secs_f64());
-        Ok(self.change(write).await? > 0)
+        Ok(Change::write(saga, id, owner, entry).send(&self.table, &self.writes).await?)
     }
 
     async fn renew(&self, saga: &str, id: &str, lease: Lease) -> Result<bool, BoxError> {
@@ -95,32 +101,30 @@ impl Store for PostgresStore {
         saga: &str,
         which: Claim<'_>,
         lease: Lease,
-    ) -> Result<Option<Record>, BoxError> {
+    ) -> Result<Vec<Record>, BoxError> {
         let claim = |sql: &'static str| {
             query(sql).bind(saga).bind(lease.owner.0).bind(lease.length.as_secs_f64())
         };
         let one =
             |id, status: Status| claim(include_str!("claim.sql")).bind(id).bind(status.name());
         let claim = match which {
-            Claim::AnyAbandoned => claim(include_str!("claim_any.sql")),
-            Claim::Abandoned(id) => one(id, Status::Active),
+            Claim::Due { most, mark, others_after } => claim(include_str!("claim_due.sql"))
+                .bind(i64::from(most))
+                .bind(mark)
+                .bind(others_after.as_secs_f64()),
+            Claim::IfDue(id) => one(id, Status::Active),
             Claim::Parked(id) => one(id, Status::Parked),
         };
         match self.table.fetch(claim).await {
-            Err(error) if lost_race(&error) => Ok(None),
-            rows => rows?.first().map(record).transpose(),
+            Err(error) if lost_race(&error) => Ok(Vec::new()),
+            rows => rows?.iter().map(record).collect(),
         }
     }
 
-    async fn parked(
-        &self,
-        saga: &str,
-        after: &str,
-        limit: u32,
-    ) -> Result<Vec<(String, Option<String>)>, BoxError> {
+    async fn parked(&self, saga: &str, after: &str, limit: u32) -> Result<Vec<Record>, BoxError> {
         let page = query(include_str!("parked.sql")).bind(saga).bind(after);
         let page = page.bind(i64::from(limit));
-        Ok(self.table.fetch(page).await?.iter().map(FromRow::from_row).collect::<Result<_, _>>()?)
+        self.table.fetch(page).await?.iter().map(record).collect()
     }
 
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError> {

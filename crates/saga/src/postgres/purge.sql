@@ -3,7 +3,7 @@
 DELETE FROM staunch_sagas
 WHERE saga = $1 AND id = ANY (ARRAY(
     SELECT id FROM staunch_sagas
-    WHERE status IN ('done', 'undone') AND saga = $1 AND due <= now()
+    WHERE status IN ('done', 'undone', 'abandoned') AND saga = $1 AND due <= now()
     LIMIT $2
     FOR UPDATE SKIP LOCKED
 ))

@@ -89,6 +89,11 @@ pub trait Dialect: sqlx::Database<Arguments: IntoArguments<Self>> {
 
     fn check(connection: &mut Self::Connection) -> Reply<'_, Checked>;
 
+    /// Whether the transaction's statements all see one snapshot.
+    fn keeps_snapshot(_: &mut Self::Connection) -> Reply<'_, bool> {
+        async { Ok(true) }.boxed()
+    }
+
     /// Makes sure that a ROLLBACK is no error.
     fn reopen_if_ended(_: &mut Self::Connection) -> BoxFuture<'_, ()> {
         async {}.boxed()

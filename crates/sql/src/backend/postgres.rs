@@ -95,6 +95,11 @@ impl Dialect for Postgres {
         connection.fetch_all("SHOW staunch.open; SHOW statement_timeout").map(checked).boxed()
     }
 
+    fn keeps_snapshot(connection: &mut PgConnection) -> Reply<'_, bool> {
+        let level = connection.fetch_one("SHOW transaction_isolation");
+        level.map(|row| Ok(!row?.try_get::<&str, _>(0)?.ends_with("committed"))).boxed()
+    }
+
     fn log_position(connection: &mut PgConnection) -> Reply<'_, Option<i64>> {
         position(connection, include_str!("log_position.sql"))
     }

@@ -11,4 +11,4 @@ pub use error::{Carried, WorkError};
 pub use room::{Place, Places};
 pub use schedule::Schedule;
 pub use tenure::Tenure;
-pub use worker::{Found, Pace, Worker};
+pub use worker::{Found, Pace, Worker, grace};

@@ -28,6 +28,12 @@ impl Tenure {
         Self { lease, asked_at: watch::Sender::new(Instant::now()) }
     }
 
+    /// For one job of a claim, whose lease is renewed apart from the others'.
+    #[must_use]
+    pub fn fork(&self) -> Self {
+        Self { lease: self.lease, asked_at: watch::Sender::new(*self.asked_at.borrow()) }
+    }
+
     /// Whether nobody else can have taken the job.
     pub fn is_safe(&self) -> bool {
         Instant::now() < self.safe_until()

@@ -14,8 +14,11 @@ use crate::background;
 /// Lets jobs gather when they come steadily, so that each claim carries many.
 const GATHER: Duration = Duration::from_millis(5);
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
 /// After an outage, owners whose leases ran out get this long to renew them.
-const GRACE: Duration = Duration::from_secs(2);
+pub fn grace(lease: Duration) -> Duration {
+    Duration::from_secs(2).min(lease / 3)
+}
 
 /// How a [`Worker`] paces itself.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +96,7 @@ impl Worker {
                     claim(self.room.no_places()).await.is_none()
                 } {}
                 if answered_at.elapsed() >= self.pace.lease / 2 {
-                    sleep(GRACE.min(self.pace.lease / 3)).await;
+                    sleep(grace(self.pace.lease)).await;
                 }
                 continue;
             };

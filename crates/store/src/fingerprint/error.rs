@@ -62,3 +62,9 @@ impl From<KeyError> for staunch_core::problem::Problem {
 
 #[cfg(feature = "tonic")]
 staunch_core::status_from_problem!(KeyError);
+
+impl staunch_core::Classify for KeyError {
+    fn class(&self) -> staunch_core::Class {
+        staunch_core::Class::Permanent
+    }
+}

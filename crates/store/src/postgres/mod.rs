@@ -19,6 +19,11 @@ use crate::{AnyTransaction, Connections, HeldConnection, StoreError, sqlstate};
 /// A statement with its arguments.
 pub type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
 
+/// One field of each item, as an array for `unnest`.
+pub fn column<'a, S, T>(items: &'a [S], field: impl Fn(&'a S) -> T) -> Vec<T> {
+    items.iter().map(field).collect()
+}
+
 /// The way to one of staunch's tables. Clones share the pool and its queue.
 #[derive(Clone, Debug)]
 pub struct Table {

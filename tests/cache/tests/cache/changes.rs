@@ -237,6 +237,28 @@ async fn the_feed_recovers_when_its_publication_is_made_again() {
 }
 
 #[tokio::test]
+async fn a_change_made_while_the_publication_left_it_out_clears_the_cache() {
+    let shop = Shop::open("id").await;
+    let _following = shop.follow().await;
+    for (price, sql) in [
+        (
+            11,
+            "ALTER PUBLICATION products DROP TABLE product; UPDATE product SET price = 11;
+              ALTER PUBLICATION products ADD TABLE product",
+        ),
+        (
+            12,
+            "ALTER PUBLICATION products SET (publish = 'insert'); UPDATE product SET price = 12;
+              ALTER PUBLICATION products SET (publish = 'insert, update, delete, truncate')",
+        ),
+    ] {
+        assert_eq!(shop.price("1").await, Some(price - 1));
+        shop.run(sql).await;
+        shop.until_price("1", Some(price)).await;
+    }
+}
+
+#[tokio::test]
 async fn each_process_without_redis_hears_every_change_though_they_name_one_slot() {
     let mut shop = Shop::open("id").await;
     let first = (shop.follow().await, shop.cache.clone());
@@ -288,4 +310,9 @@ async fn partitions_are_named_for_their_table_and_may_not_be_hidden() {
     assert!(
         connect().await.unwrap_err().to_string().contains("publish_via_partition_root = false")
     );
+    shop.run(
+        "ALTER PUBLICATION products SET (publish_via_partition_root = false, publish = 'insert')",
+    )
+    .await;
+    assert!(connect().await.unwrap_err().to_string().contains("leaves out some changes"));
 }

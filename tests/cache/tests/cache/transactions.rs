@@ -79,6 +79,79 @@ async fn a_load_is_kept_only_if_its_transaction_could_see_nothing_but_current_co
 }
 
 #[tokio::test]
+async fn a_value_from_a_savepoint_that_was_rolled_back_is_not_kept() {
+    let (_server, pool) = start().await;
+    let (db, cache) =
+        (Database::new(pool.clone()), Cache::builder("test", HOUR).build().await.unwrap());
+    let load = || async {
+        let mut tx = db.begin();
+        let bumped = query_scalar(BUMP).bind(1).fetch_optional(&mut tx.savepoint().await?).await?;
+        tx.commit().await.map(|()| bumped)
+    };
+    assert_eq!(cache.get_or_load("1", load).await.unwrap(), Some(1));
+    assert_eq!(read(&cache, 1, &pool).await, 0);
+}
+
+#[tokio::test]
+async fn a_snapshot_is_noticed_when_the_default_isolation_has_changed() {
+    let (server, pool) = start().await;
+    let one = PgPoolOptions::new().max_connections(1).connect_lazy(&server.url()).unwrap();
+    let (db, cache) = (Database::new(one), Cache::builder("test", HOUR).build().await.unwrap());
+    let mut first = db.begin();
+    first.execute("SET default_transaction_isolation = 'repeatable read'").await.unwrap();
+    first.commit().await.unwrap();
+    let mut tx = db.begin();
+    tx.execute("SELECT 1").await.unwrap();
+    query(BUMP).bind(1).execute(&pool).await.unwrap();
+    assert_eq!((read(&cache, 1, &mut tx).await, read(&cache, 1, &pool).await), (0, 1));
+}
+
+#[tokio::test]
+async fn a_transaction_that_changes_tasks_still_invalidates_at_its_commit() {
+    let (_server, pool) = start().await;
+    let cache = Cache::builder("test", HOUR).build().await.unwrap();
+    let mut tx = Database::new(pool.clone()).begin();
+    let written = tokio::spawn(async { query(BUMP).bind(1).execute(&mut tx).await.map(|_| tx) });
+    let tx = written.await.unwrap().unwrap();
+    cache.invalidate("1").await.unwrap();
+    assert_eq!(read(&cache, 1, &pool).await, 0);
+    tx.commit().await.unwrap();
+    assert_eq!(read(&cache, 1, &pool).await, 1);
+}
+
+#[tokio::test]
+async fn the_refresh_of_a_hot_key_never_aborts_its_readers_transaction() {
+    let (_server, pool) = start().await;
+    let (db, cache) =
+        (Database::new(pool.clone()), Cache::builder("test", ms(3000)).build().await.unwrap());
+    for _ in 0..3000 {
+        read(&cache, 1, &pool).await;
+    }
+    let has_loaded = AtomicBool::new(false);
+    while !has_loaded.load(SeqCst) {
+        let (mut tx, slow) = (db.begin(), "SELECT 0::int8 FROM pg_sleep(0.4)");
+        let load = async {
+            has_loaded.store(true, SeqCst);
+            query_scalar(slow).fetch_optional(&mut tx).await
+        };
+        cache.get_or_load("1", || load).await.unwrap();
+        tx.commit().await.unwrap();
+        sleep(ms(1)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_filter_is_not_built_from_an_old_snapshot() {
+    let (_server, pool) = start().await;
+    let cache = Cache::<i64>::builder("test", HOUR).filter(1000).build().await.unwrap();
+    let mut tx = Database::new(pool).isolation(Isolation::RepeatableRead).begin();
+    tx.execute("SELECT 1").await.unwrap();
+    let keys = query_scalar::<_, String>("SELECT id::text FROM items").fetch(&mut tx);
+    assert!(cache.build_filter(|| keys).await.unwrap_err().to_string().contains("every row"));
+    assert!(!cache.filter_is_ready().await.unwrap());
+}
+
+#[tokio::test]
 async fn followers_that_hold_the_pool_do_not_wait_for_a_leader_that_needs_it() {
     let (server, _) = start().await;
     let db =

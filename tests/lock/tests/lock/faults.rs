@@ -215,3 +215,18 @@ async fn a_wait_and_a_run_outlast_a_short_outage() {
     let (held, waited, ()) = tokio::join!(held, locks.run("a", LONG, async |_| ()), restore);
     assert!(held.is_ok() && waited.is_ok(), "{held:?} {waited:?}");
 }
+
+#[tokio::test]
+async fn waiters_outlast_a_server_that_freezes() {
+    let mut server = RedisServer::start().await;
+    let (holder, other) = (connect(server.url()).await, connect(server.url()).await);
+    let guard = holder.try_acquire("a").await.unwrap();
+    let freeze = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        server.pause();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        server.resume();
+        drop(guard);
+    };
+    tokio::join!(other.run("a", LONG, async |_| ()), freeze).0.unwrap();
+}

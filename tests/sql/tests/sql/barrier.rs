@@ -34,6 +34,10 @@ macro_rules! check_every_order {
             });
             assert_eq!(passage.await.unwrap().unwrap(), expected, "{key}");
         }
+        let age = "UPDATE staunch_saga_barrier SET first_seen = '2001-01-01' WHERE step = $1";
+        sqlx::query(age).bind(usual.to_string()).execute(db.pool()).await.unwrap();
+        assert_eq!(barrier::purge(db.pool(), ms(86_400_000)).await.unwrap(), 1);
+        assert_eq!(barrier::enter(db.pool(), early).await.unwrap(), TooLate);
     }};
 }
 

@@ -1,5 +1,7 @@
 //! A process is killed with one saga at each boundary, and two workers race to finish them all.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use sqlx::{PgPool, query, query_as, query_scalar, raw_sql};
 use staunch_core::Class;
@@ -96,6 +98,7 @@ async fn define(url: &str, idempotent: bool, doomed: bool) -> Saga<Case, impl Ou
     let saga = if idempotent { steps!(idempotent_step, "again") } else { steps!(step, "once") };
     // However busy the machine, the doomed process keeps its leases until it is killed.
     let saga = saga.lease(ms(if doomed { 600_000 } else { 6000 }));
+    let saga = saga.retry_for(Duration::ZERO).settle_for(ms(10));
     saga.build(PostgresStore::new(pool).await.unwrap()).unwrap()
 }
 

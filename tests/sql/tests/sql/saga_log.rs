@@ -1,67 +1,20 @@
 //! The saga log: its contract, its stored format, and its faults on PostgreSQL.
 
-use std::time::Duration;
-
 use futures_util::future::join_all;
 use sqlx::{query, query_as};
 use staunch_saga::{
-    Error, MemoryStore, ParkReason, PostgresStore, Status, StepKey,
-    store::{Claim, Entry, Lease, Owner, Record, Store},
+    Error, MemoryStore, ParkReason, PostgresStore, Status, StepKey, testing::check_store,
 };
-use testkit::wait_for;
+use testkit::{wait_for, wait_until};
 
 use crate::{sagas::World, support::*};
-
-async fn obeys_the_contract(store: impl Store) {
-    let lease = |millis| Lease { owner: Owner::random(), length: ms(millis) };
-    let record = |id: &str| {
-        let (id, status) = (id.into(), Status::Active);
-        Record { id, status, input: vec![0, 255], progress: "0".into(), reason: None }
-    };
-    let write = async |id, lease: Lease, number, status, window| {
-        let entry = Entry { number, status, progress: "1", reason: Some("why"), window };
-        store.write("s", id, lease.owner, entry).await.unwrap()
-    };
-    let (old, new, hour) = (lease(20), lease(3_600_000), Duration::from_secs(3600));
-    assert!(store.create("s", &record("x'"), old).await.unwrap());
-    assert!(!store.create("s", &record("x'"), new).await.unwrap());
-    assert!(store.create("other", &record("x'"), old).await.unwrap());
-    assert!(write("x'", old, 2, Status::Active, hour).await);
-    assert!(write("x'", old, 2, Status::Active, hour).await, "a repeat is accepted");
-    assert!(!write("x'", old, 1, Status::Active, hour).await, "a late entry is refused");
-
-    let claim = || async { store.claim("s", Claim::AnyAbandoned, new).await.unwrap() };
-    let taken = wait_for("the lease to end", claim).await;
-    assert_eq!((&*taken.id, &*taken.progress, taken.input), ("x'", "1", vec![0, 255]));
-    assert!(!write("x'", old, 3, Status::Done, hour).await, "the old owner is fenced");
-    assert!(!store.renew("s", "x'", old).await.unwrap());
-    assert!(store.renew("s", "x'", new).await.unwrap());
-    for which in [Claim::AnyAbandoned, Claim::Abandoned("x'"), Claim::Parked("x'")] {
-        assert!(store.claim("s", which, old).await.unwrap().is_none());
-    }
-
-    for id in ["c", "a", "b"] {
-        store.create("s", &record(id), new).await.unwrap();
-        assert!(write(id, new, 1, Status::Parked, hour).await);
-    }
-    assert!(store.renew("s", "a", new).await.unwrap());
-    assert!(claim().await.is_none());
-    assert_eq!(store.parked("s", "a", 1).await.unwrap(), [("b".into(), Some("why".into()))]);
-    assert_eq!(store.claim("s", Claim::Parked("a"), new).await.unwrap().unwrap().reason, None);
-
-    assert!(write("a", new, 1, Status::Undone, Duration::ZERO).await);
-    assert!(write("x'", new, 1, Status::Done, hour).await);
-    assert_eq!(store.purge("s", 10).await.unwrap(), 1);
-    assert!(store.read("s", "a").await.unwrap().is_none());
-    assert_eq!(store.read("s", "x'").await.unwrap().unwrap().status, Status::Done);
-}
 
 #[tokio::test]
 async fn both_stores_fence_order_list_and_purge() {
     let rig = Rig::start(1).await;
-    obeys_the_contract(MemoryStore::new()).await;
+    check_store(&MemoryStore::new()).await.unwrap();
     let stores = join_all((0..4).map(|_| PostgresStore::new(rig.direct.clone()))).await;
-    obeys_the_contract(stores.into_iter().map(Result::unwrap).last().unwrap()).await;
+    check_store(&stores.into_iter().map(Result::unwrap).last().unwrap()).await.unwrap();
 }
 
 /// Format 1, of the test's saga with input 1 after its first step. These must never change.
@@ -72,7 +25,7 @@ const AFTER_A: &str = r#","outputs":["0112"],"undo":null}"#;
 async fn abandon(rig: &Rig, id: &str, input: &[u8], progress: &str) {
     let insert =
         "INSERT INTO staunch_sagas (saga, id, status, input, progress, owner, entries, due)
-        VALUES ('trip', $1, 'active', $2, $3, '', 1, now())";
+        VALUES ('trip', $1, 'active', $2, $3, '', 1, now() - interval '2 hours')";
     query(insert).bind(id).bind(input).bind(progress).execute(&rig.direct).await.unwrap();
 }
 
@@ -82,7 +35,7 @@ async fn stored(rig: &Rig, id: &str) -> (String, Vec<u8>, String) {
 }
 
 #[tokio::test]
-async fn format_1_is_written_and_read() {
+async fn formats_1_and_2_are_written_and_read() {
     let (rig, world) = (Rig::start(1).await, World::default());
     let saga = world.saga(1).build(PostgresStore::new(rig.direct.clone()).await.unwrap()).unwrap();
     saga.run("x", &1).await.unwrap();
@@ -96,6 +49,19 @@ async fn format_1_is_written_and_read() {
     assert_eq!(saga.recover().await.unwrap(), 1);
     assert_eq!(world.calls(), "a, b, c, -b None, -a 1 Some(2)");
     let undone = format!(r#"{HEAD},"outputs":["0112"],"undo":{{"left":0}}}}"#);
+    let retry =
+        r#"},"retry":{"idle":false,"failures":0,"in_doubt":false,"cause":null,"settle":true}}"#;
+    let format_2 = undone.replace(r#""format":1"#, r#""format":2"#).replace("}}", retry);
+    assert_eq!(stored(&rig, "y").await, ("active".into(), INPUT.into(), format_2));
+    query("UPDATE staunch_sagas SET due = now() WHERE id = 'y'")
+        .execute(&rig.direct)
+        .await
+        .unwrap();
+    wait_until("the second undo", || async {
+        saga.recover().await.unwrap();
+        stored(&rig, "y").await.0 == "undone"
+    })
+    .await;
     assert_eq!(stored(&rig, "y").await, ("undone".into(), INPUT.into(), undone));
     assert_eq!(StepKey::new("trip", "x", "a").to_string(), "a17e8c1d1abd0f04b08bae7f3f156b12-do");
 }
@@ -107,7 +73,7 @@ async fn of_three_stored_sagas_the_unreadable_one_is_parked_untouched_and_two_fi
     let sound = format!("{HEAD}{AFTER_A}");
     let damaged = [
         (INPUT, "{".into()),
-        (INPUT, sound.replace(r#""format":1"#, r#""format":2"#)),
+        (INPUT, sound.replace(r#""format":1"#, r#""format":3"#)),
         (INPUT, sound.replace("null", r#"{"left":9}"#)),
         (INPUT, format!(r#"{HEAD},"outputs":["ff"],"undo":null}}"#)),
         (&[255], sound.clone()),
@@ -128,19 +94,65 @@ async fn of_three_stored_sagas_the_unreadable_one_is_parked_untouched_and_two_fi
 }
 
 #[tokio::test]
-async fn a_saga_of_another_version_is_parked_until_its_own_version_resumes_it() {
+async fn each_version_takes_its_own_sagas_and_one_that_none_takes_is_parked() {
     let (rig, world) = (Rig::start(1).await, World::default());
     let store = PostgresStore::new(rig.direct.clone()).await.unwrap();
     let [first, second] = [1, 2].map(|version| world.saga(version).build(store.clone()).unwrap());
     abandon(&rig, "x", INPUT, &format!("{HEAD}{AFTER_A}")).await;
     abandon(&rig, "y", INPUT, &format!("{HEAD}{AFTER_A}").replace(r#""c""#, r#""d""#)).await;
-    second.recover().await.unwrap();
+    abandon(&rig, "lately", INPUT, &format!("{HEAD}{AFTER_A}")).await;
+    let lately = query("UPDATE staunch_sagas SET due = now() WHERE id = 'lately'");
+    lately.execute(&rig.direct).await.unwrap();
+    assert_eq!(second.recover().await.unwrap(), 2);
     for outcome in [second.run("x", &1).await, first.resume("y").await] {
         assert!(matches!(outcome, Err(Error::Parked { reason: ParkReason::OtherVersion, .. })));
     }
     assert_eq!(world.calls(), "");
-    assert_eq!(first.resume("x").await.unwrap(), (2, 20, "x".into()));
-    assert!(matches!(second.run("x", &1).await, Err(Error::Unreplayable(_))));
+    tokio::spawn(first.work());
+    for id in ["x", "lately"] {
+        wait_until(id, || async { stored(&rig, id).await.0 == "done" }).await;
+        assert_eq!(second.run(id, &1).await.unwrap(), (2, 20, id.into()));
+    }
+    let longer = world.saga(3).step("d", &patient(), async |_| Ok(()), async |_, _| Ok(()));
+    assert!(matches!(longer.build(store).unwrap().run("x", &1).await, Err(Error::Unreplayable(_))));
+}
+
+#[tokio::test]
+async fn a_result_is_written_when_the_log_returns_after_its_lease() {
+    let (rig, undos) = (Rig::start(4).await, Counter::default());
+    let (proxy, undone) = (std::sync::Arc::new(rig.proxy), undos.clone());
+    let cut = proxy.clone();
+    let charge = move |_| {
+        cut.cut();
+        async { Ok(7) }
+    };
+    let undo = move |_, _| {
+        undone.add();
+        async { Ok(()) }
+    };
+    let saga = staunch_saga::Saga::builder("trip", 1).step("charge", &patient(), charge, undo);
+    let store = PostgresStore::new(rig.db.pool().clone()).await.unwrap();
+    let saga = saga.lease(ms(6000)).build(store).unwrap();
+    tokio::spawn(saga.work());
+    assert!(matches!(saga.run("x", &1).await, Err(Error::Unfinished)));
+    tokio::time::sleep(ms(2000)).await;
+    proxy.restore();
+    let outcome = wait_for("the log", || async { saga.run("x", &1).await.ok() }).await;
+    assert_eq!((outcome, undos.get()), ((7,), 0));
+}
+
+#[tokio::test]
+async fn a_saga_started_in_a_transaction_runs_only_if_that_commits() {
+    let (rig, world) = (Rig::start(1).await, World::default());
+    let saga = world.saga(1).build(PostgresStore::new(rig.direct.clone()).await.unwrap()).unwrap();
+    assert!(saga.start_in(&mut rig.direct.begin().await.unwrap(), "never", &1).await.unwrap());
+    let mut tx = rig.db.begin();
+    assert!(saga.start_in(&mut tx, "x", &1).await.unwrap());
+    assert!(!saga.start_in(&mut tx, "x", &1).await.unwrap());
+    assert!(matches!(saga.start_in(&mut tx, "x", &2).await, Err(Error::Mismatch)));
+    tx.commit().await.unwrap();
+    wait_until("the saga", || async { stored(&rig, "x").await.0 == "done" }).await;
+    assert_eq!((saga.status("never").await.unwrap(), &*world.calls()), (None, "a, b, c"));
 }
 
 #[tokio::test]

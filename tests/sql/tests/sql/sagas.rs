@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use staunch_core::{Class, Deadline};
 use staunch_policy::Policy;
 use staunch_saga::{
@@ -45,7 +45,7 @@ impl World {
         self.faults.lock().unwrap().clear();
     }
 
-    fn call<T>(
+    pub fn call<T>(
         &self,
         call: String,
         output: T,
@@ -90,7 +90,7 @@ impl World {
             )
     }
 
-    fn in_memory(&self) -> Saga<u32, Trip> {
+    pub fn in_memory(&self) -> Saga<u32, Trip> {
         self.saga(1).build(MemoryStore::new()).unwrap()
     }
 }
@@ -120,7 +120,6 @@ async fn undo_runs_in_reverse_and_includes_a_step_that_may_have_taken_effect() {
         (&[("c", Fail(Uncertain))], "c", all),
         (&[("c", Hang)], "c", all),
         (&[("c", Panic)], "c", all),
-        (&[("b", Fail(Transient)); 3], "b", "a, b, b, b, -a 1 Some(2)"),
         (&[("b", Fail(Uncertain)), ("b", Fail(Permanent))], "b", "a, b, b, -b None, -a 1 Some(2)"),
     ] {
         let world = World::failing(faults);
@@ -133,15 +132,6 @@ async fn undo_runs_in_reverse_and_includes_a_step_that_may_have_taken_effect() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_undo_outlasts_a_short_outage() {
-    let mut faults = vec![("-a", Fault::Fail(Class::Transient)); 4];
-    faults.push(("b", Fault::Fail(Class::Permanent)));
-    let world = World::failing(&faults);
-    assert!(matches!(world.in_memory().run("x", &1).await, Err(Error::Undone { .. })));
-    assert_eq!(world.calls().matches("-a").count(), 5);
-}
-
-#[tokio::test(start_paused = true)]
 async fn an_undo_that_keeps_failing_is_parked_reported_listed_and_resumed() {
     let mut faults = vec![("-b", Fault::Fail(Class::Uncertain)); 1000];
     faults.push(("c", Fault::Fail(Class::Permanent)));
@@ -149,12 +139,13 @@ async fn an_undo_that_keeps_failing_is_parked_reported_listed_and_resumed() {
     let hear = heard.clone();
     let saga = world.saga(1).listener(move |event| hear.lock().unwrap().push(event.to_string()));
     let saga = saga.build(MemoryStore::new()).unwrap();
-    for _ in 0..2 {
-        let outcome = saga.run("x", &1).await;
-        assert!(matches!(outcome, Err(Error::Parked { reason: ParkReason::UndoFailed, .. })));
-    }
-    assert!((4..60).contains(&world.calls().matches("-b").count()), "{}", world.calls());
-    sleep(SECOND * 3600).await;
+    assert!(matches!(saga.run("x", &1).await, Err(Error::Unfinished)));
+    sleep(SECOND * 2 * 86_400).await;
+    assert_eq!(saga.status("x").await.unwrap(), Some(Status::Active));
+    sleep(SECOND * 2 * 86_400).await;
+    let outcome = saga.run("x", &1).await;
+    assert!(matches!(outcome, Err(Error::Parked { reason: ParkReason::UndoFailed, .. })));
+    assert!((80..300).contains(&world.calls().matches("-b").count()), "{}", world.calls());
     assert_eq!(saga.recover().await.unwrap(), 0);
     assert_eq!(saga.parked(None, 10).await.unwrap()[0].id, "x");
     assert!(!world.calls().contains("-a"));
@@ -163,7 +154,9 @@ async fn an_undo_that_keeps_failing_is_parked_reported_listed_and_resumed() {
     assert!(matches!(saga.resume("x").await, Err(Error::Undone { .. })));
     assert!(matches!(saga.resume("x").await, Err(Error::NotParked)));
     assert!(world.calls().ends_with("-b Some(20), -a 1 Some(2)"));
-    assert_eq!(*heard.lock().unwrap(), ["trip: saga: parked", "trip: saga: undone"]);
+    heard.lock().unwrap().dedup();
+    let expected = ["waiting", "parked", "undone"].map(|it| format!("trip: saga: {it}"));
+    assert_eq!(*heard.lock().unwrap(), expected);
 }
 
 #[tokio::test(start_paused = true)]
@@ -195,10 +188,10 @@ async fn an_owner_that_lost_its_lease_takes_no_further_step() {
     let saga = world.saga(1).lease(SECOND * 3).build(store.clone()).unwrap();
     let (outcome, ()) = tokio::join!(saga.run("x", &1), async {
         sleep(SECOND / 2).await;
-        // The clock jumps, as it does for a process that was frozen.
-        tokio::time::advance(SECOND * 15).await;
+        // The clock jumps, as it does for a process that was frozen, and another takes over first.
+        let _ = tokio::time::advance(SECOND * 15).now_or_never();
         let lease = Lease { owner: Owner::random(), length: SECOND };
-        store.claim("trip", Claim::AnyAbandoned, lease).await.unwrap().unwrap();
+        assert_eq!(store.claim("trip", Claim::IfDue("x"), lease).await.unwrap().len(), 1);
     });
     assert!(matches!(outcome, Err(Error::Unfinished)));
     assert_eq!(world.calls(), "a, b");
@@ -220,9 +213,12 @@ async fn each_step_and_direction_has_one_key_in_every_attempt() {
     };
     let saga = Saga::builder("s", 1)
         .idempotent_step("a", &policy, call.clone(), move |step, _| call(step));
-    saga.build(MemoryStore::new()).unwrap().run("x", &()).await.unwrap_err();
+    let saga = saga.retry_for(SECOND).build(MemoryStore::new()).unwrap();
+    saga.run("x", &()).await.unwrap_err();
     let key = keys.lock().unwrap()[0].action();
-    assert_eq!(*keys.lock().unwrap(), [key, key, key, key.undo()]);
+    assert!(keys.lock().unwrap().len() > 4);
+    keys.lock().unwrap().dedup();
+    assert_eq!(*keys.lock().unwrap(), [key, key.undo()]);
     assert_ne!(StepKey::new("s", "x", "a"), StepKey::new("sx", "", "a"));
     assert_eq!(key.undo().to_string().parse(), Ok(key.undo()));
     assert!("é-do".parse::<StepKey>().is_err());
