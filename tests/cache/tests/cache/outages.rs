@@ -65,7 +65,8 @@ async fn reads_go_to_the_loader_while_redis_hangs_and_the_breaker_stops_asking_i
     }
     server.resume();
     assert_eq!(source.loads(), 50);
-    assert!(server.calls("get").await + server.calls("evalsha").await <= 3 * 3);
+    // Three reads were sent. The counts include their scripts' own commands, and their releases.
+    assert!(server.calls("get").await + server.calls("evalsha").await <= 3 * 6);
     assert_eq!(events.count(What::Breaker { from: State::Closed, to: State::Open }), 1);
 }
 
