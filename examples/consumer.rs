@@ -19,7 +19,7 @@ use staunch::{
     Policy,
     idempotency::{Idempotency, Key, PostgresStore},
     outbox::{Delivery, DeliveryError, Outbox},
-    sql::{self, Database},
+    sql::Database,
 };
 
 const PAYMENTS: i64 = 200;
@@ -66,8 +66,8 @@ impl Service {
     /// Stands in for a service that honours idempotency keys.
     async fn publish(&self, receipt: &Delivery<i64>) -> Result<(), DeliveryError> {
         let publish = query("INSERT INTO consumer_events VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        let published = publish.bind(receipt.key()).bind(receipt.message()).execute(self.db.pool());
-        published.await.map(drop).map_err(|error| DeliveryError::new(sql::failure(&error), error))
+        publish.bind(receipt.key()).bind(receipt.message()).execute(self.db.pool()).await?;
+        Ok(())
     }
 
     async fn consume(self: Arc<Self>, is_doomed: bool) -> anyhow::Result<()> {

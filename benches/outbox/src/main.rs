@@ -17,7 +17,7 @@ use tokio::{runtime::Runtime, task::JoinSet, time::sleep};
 
 const ROUNDS: usize = 3;
 const BACKLOG: u64 = 50_000;
-const PRODUCED: u64 = 8_000;
+const PRODUCED: u64 = 4_000;
 
 static HANDLED: AtomicU64 = AtomicU64::new(0);
 static FIRST_HANDLED_AT: Mutex<Option<Instant>> = Mutex::new(None);
@@ -48,6 +48,7 @@ fn compare(url: &str, only: Option<&str>) -> Result<()> {
             results[0].push(measure(url, name, drain)?);
             results[1].push(measure(url, name, end_to_end)?);
             results[2].push(measure(url, name, latency)?);
+            eprintln!("{name}: {results:.1?}");
         }
     }
     println!(
@@ -135,9 +136,7 @@ async fn produce_all(queue: &Queue, pool: &PgPool, count: u64) -> Result<()> {
 async fn drain(queue: Queue, pool: PgPool) -> Result<f64> {
     for _ in 0..BACKLOG / 500 {
         let mut tx = pool.begin().await?;
-        for _ in 0..500 {
-            queue.enqueue(&mut tx).await?;
-        }
+        queue.fill(&mut tx, 500).await?;
         tx.commit().await?;
     }
     pool.execute("VACUUM ANALYZE").await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use apalis::prelude::{BoxDynError, TaskBuilder, WorkerBuilder, WorkerBuilderExt};
+use apalis::prelude::{BoxDynError, ParallelizeExt, TaskBuilder, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use graphile_worker::{
     IntoTaskHandlerResult, LocalQueueConfig, TaskHandler, WorkerContext, WorkerOptions,
@@ -83,6 +83,22 @@ impl Queue {
                 let task = TaskBuilder::new(serde_json::to_vec(&event())?).build();
                 apalis_postgres::queries::push_tasks(tx, "bench", vec![task]).await?;
             }
+        }
+        Ok(())
+    }
+
+    /// Enqueues many messages, for a backlog.
+    pub async fn fill(&self, tx: &mut PgConnection, count: u64) -> Result<()> {
+        if let Self::Graphile = self {
+            let add = "SELECT count(*) FROM graphile_worker.add_jobs(ARRAY(
+                SELECT ('bench', $1::json, NULL, NULL, NULL, NULL, NULL, NULL)::graphile_worker.job_spec
+                FROM generate_series(1, $2)
+            ))";
+            query(add).bind(Json(event())).bind(count as i64).execute(tx).await?;
+            return Ok(());
+        }
+        for _ in 0..count {
+            self.enqueue(tx).await?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use staunch_core::events::What;
 use staunch_store::{
-    Backlog, background,
+    Backlog, StoreError, background,
     due::{Found, Pace, Place, Places, Tenure, Worker},
     lease::Owner,
 };
@@ -17,11 +17,13 @@ use tokio::{
 
 use crate::{
     Backend, Courier, Message,
-    courier::LONGEST_WAIT,
     cursor::Cursor,
     recorder::Recorder,
     storage::{Claim, Claimed, Fate, Row},
 };
+
+/// How long a message that was claimed ahead waits for its turn, before it is given back.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// A running courier.
 pub(crate) struct Claims<M, DB: Backend> {
@@ -68,7 +70,9 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
         let Claimed { rows, stopped_at, unconfirmed } = claimed.ok()?;
         let size = |row: &Row| row.payload.as_ref().map_or(0, Vec::len);
         let batch = Vec::from_iter(rows.into_iter().map(|row| (places.take(size(&row)), row)));
-        if let Some(error) = unconfirmed {
+        // A claim that has used up half its lease could be cut off before its first renewal.
+        let is_late = !batch.is_empty() && began.elapsed() > rules.lease / 2;
+        if let Some(error) = unconfirmed.or(is_late.then_some(StoreError::TimedOut)) {
             self.courier.events.store_failed("claim", error);
             batch.into_iter().for_each(|(place, row)| self.give_back(row, owner, place));
             return None;

@@ -4,24 +4,21 @@ use std::{fmt, panic::AssertUnwindSafe, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use staunch_core::{
-    Class, Deadline, SettingError, Stop,
+    Class, Deadline, SettingError,
     events::{Emitter, Event},
 };
 use staunch_policy::Policy;
 use staunch_store::due::{Carried, Schedule, Tenure, Worker};
-use tokio::time::{Instant, sleep};
 
 use crate::{
     Backend, Delivery, DeliveryError, Message, Outbox, Recovery,
     claims::Claims,
-    decide::{Rules, pause_after},
+    decide::Rules,
     storage::{Fate, History, Row},
 };
 
 /// The longest that a delivery or a hook may take, whatever the policy's own timeouts.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
-/// How long a claimed message waits in this process for its turn, before it is given back.
-pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 /// So that a breaker which is reset, or a hint which was wrong, is noticed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -119,7 +116,7 @@ impl<M: Message, DB: Backend> Courier<M, DB> {
         self
     }
 
-    /// Gives the future that delivers messages for ever. Spawn it.
+    /// Gives the future that delivers messages, until `staunch::shutdown`. Spawn it.
     ///
     /// # Errors
     /// A setting makes no sense.
@@ -152,35 +149,20 @@ impl<M: Message, DB: Backend> Courier<M, DB> {
             return Box::pin(self.settle(delivery, before)).await;
         }
         let Err(error) = self.send(&delivery, tenure).await else { return Fate::Delivered };
-        if let Some(pause) = pause_after(&error) {
+        if let Some(pause) = error.refused_for() {
             worker.pause_for(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }
         rules.after_failure(before, &error)
     }
 
-    /// Calls the policy, and again while its own limits turn the call away for a moment.
     async fn send(&self, delivery: &Delivery<M>, tenure: &Tenure) -> Result<(), DeliveryError> {
-        let began = Instant::now();
-        loop {
-            let attempt = || async {
-                tenure.check()?;
-                (self.deliver)(delivery.clone()).await
-            };
-            let call = self.policy.classify(Carried).idempotent_if(self.rules.idempotent);
-            let call = Deadline::after(TIME_LIMIT).scope(call.call(attempt));
-            let Err(error) = DeliveryError::of_call(call).await else { return Ok(()) };
-            let wait = match error.stop() {
-                Some(stop @ (Stop::RateLimited { .. } | Stop::AtCapacity { .. })) => {
-                    stop.retry_after().unwrap_or(SHORTEST_PAUSE / 10)
-                }
-                _ => return Err(error),
-            };
-            let is_unsent = error.failure().local && !error.failure().may_have_taken_effect;
-            if !is_unsent || wait > LONGEST_WAIT.saturating_sub(began.elapsed()) {
-                return Err(error);
-            }
-            sleep(wait).await;
-        }
+        let attempt = || async {
+            tenure.check()?;
+            (self.deliver)(delivery.clone()).await
+        };
+        let call = self.policy.classify(Carried { has_failed: delivery.attempts() > 0 });
+        let call = call.idempotent_if(self.rules.idempotent);
+        Deadline::after(TIME_LIMIT).scope(DeliveryError::of_call(|| call.call(&attempt))).await
     }
 
     /// Asks the hook about a delivery in doubt.

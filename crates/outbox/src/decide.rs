@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use staunch_core::Stop;
 use staunch_store::due::{Schedule, WorkError};
 
 use crate::storage::{Fate, History};
@@ -20,17 +19,6 @@ pub(crate) struct Rules {
     pub stores_error_text: bool,
 }
 
-/// How long the policy will refuse every call, if that is why it ended this one.
-pub(crate) fn pause_after(error: &WorkError) -> Option<Duration> {
-    match error.stop()? {
-        stop @ (Stop::CircuitOpen { .. }
-        | Stop::Paused { .. }
-        | Stop::RateLimited { .. }
-        | Stop::AtCapacity { .. }) => Some(stop.retry_after().unwrap_or_default()),
-        _ => None,
-    }
-}
-
 impl Rules {
     pub fn after_failure(self, before: History, error: &WorkError) -> Fate {
         let (failure, cause) = (error.failure(), error.cause(self.stores_error_text));
@@ -41,12 +29,12 @@ impl Rules {
         } else if error.is_final() {
             return Fate::Parked { history: tried, cause };
         }
-        match pause_after(error).or(failure.class.retry_after()) {
-            Some(hint) => {
+        match error.hint() {
+            Some(hint) if error.only_waited() => {
                 let delay = Schedule::after_hint(hint);
                 Fate::Later { delay, history: waited, cause: Some(cause) }
             }
-            None => retry(self.schedule, tried, None, cause),
+            hint => retry(self.schedule, tried, hint, cause),
         }
     }
 

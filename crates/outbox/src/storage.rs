@@ -146,8 +146,9 @@ pub trait Storage<DB: Database>: Send + Sync {
 
     async fn renew(&self, ids: &[i64], owner: Owner, lease: Duration) -> Result<(), StoreError>;
 
-    /// Applies each change whose owner still holds its row. A delivery also deletes a row that
-    /// nobody holds, since that settles any doubt about it.
+    /// Applies each change whose owner still holds its row. A delivery settles any doubt, so
+    /// it also deletes a row that nobody holds. With `durable` it deletes any, since another holder
+    /// is then not delivering it.
     async fn record(&self, changes: &[Change], durable: bool) -> Result<(), StoreError>;
 
     async fn parked(&self, pile: Pile, after: i64, most: u32)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use staunch_core::{Class, Stop};
+use staunch_core::Class;
 use staunch_store::due::Schedule;
 
 use crate::{ParkReason, StepError, builder::Definition, progress::Retry};
@@ -49,7 +49,10 @@ impl<I> Definition<I> {
 }
 
 fn delay(limit: Duration, retry: &Retry, error: &StepError) -> Option<Duration> {
-    let hint = error.stop().and_then(Stop::retry_after).or(error.failure().class.retry_after());
+    let hint = error.hint();
+    if error.found_no_room() {
+        return hint.map(Schedule::after_hint);
+    }
     let is_worth_waiting = !error.is_final() && hint.is_none_or(|hint| hint <= limit);
     Schedule { limit }.delay(retry.failures, hint).filter(|_| is_worth_waiting)
 }

@@ -223,7 +223,7 @@ impl<'a, I: Value> Driver<'a, I> {
             }
             Err(error) => error,
         };
-        self.progress.note_failure(error.cause(definition.stores_error_text));
+        self.progress.note_failure(&error, definition.stores_error_text);
         self.progress.retry.in_doubt |= error.failure().may_have_taken_effect;
         let retry = &self.progress.retry;
         let decision =
@@ -250,7 +250,7 @@ impl<'a, I: Value> Driver<'a, I> {
             self.progress.step_undone();
             return Ok(());
         };
-        self.progress.note_failure(error.cause(definition.stores_error_text));
+        self.progress.note_failure(&error, definition.stores_error_text);
         let delay = definition.after_undo(&self.progress.retry, &error);
         self.last_error = Some(error.into_source());
         Err(delay.map_or(Halt::Park(ParkReason::UndoFailed), Halt::Wait))

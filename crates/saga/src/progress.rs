@@ -8,7 +8,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ParkReason, Status, store::Owner};
+use crate::{ParkReason, Status, StepError, store::Owner};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Progress {
@@ -161,8 +161,8 @@ impl Progress {
         self.retry.settle = settles_another;
     }
 
-    pub fn note_failure(&mut self, cause: String) {
-        self.retry.failures = self.retry.failures.saturating_add(1);
-        (self.retry.cause, self.retry.idle) = (Some(cause), true);
+    pub fn note_failure(&mut self, error: &StepError, with_text: bool) {
+        self.retry.failures = self.retry.failures.saturating_add((!error.found_no_room()).into());
+        (self.retry.cause, self.retry.idle) = (Some(error.cause(with_text)), true);
     }
 }

@@ -134,5 +134,6 @@ async fn attempts<I: Value, Earlier: Outputs, T: Send>(
         context.0.0.tenure.check()?;
         work(context.clone()).await
     };
-    StepError::of_call(policy.classify(Carried).idempotent_if(idempotent).call(attempt)).await
+    let call = policy.classify(Carried::default()).idempotent_if(idempotent);
+    StepError::of_call(|| call.call(&attempt)).await
 }

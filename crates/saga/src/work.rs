@@ -33,8 +33,8 @@ const UNPARK_EVERY: Duration = Duration::from_secs(600);
 const UNPARK_PAGE: u32 = 100;
 
 impl<I: Value, O: Outputs> Saga<I, O> {
-    /// Picks up sagas as they fall due, and purges old ones, for ever. Spawn it in every process.
-    /// Failures of the store are reported as events.
+    /// Picks up sagas as they fall due, and purges old ones, until `staunch::shutdown`. Spawn it in
+    /// every process. Failures of the store are reported as events.
     ///
     /// # Cancel safety
     /// Sagas that it has picked up go on if it is dropped.
@@ -77,7 +77,10 @@ impl<I: Value> Shared<I> {
         let (shared, worker) = (Arc::downgrade(self), self.worker.clone());
         let every = self.definition.lease / 3;
         Box::pin(Deadline::never().detach(async move {
-            tokio::join!(pick_up_for_ever(&shared, &worker), tidy_for_ever(&shared, every));
+            tokio::select! {
+                () = keep_picking_up(&shared, &worker) => {}
+                () = keep_tidying(&shared, every) => {}
+            }
         }))
     }
 
@@ -127,7 +130,7 @@ impl<I: Value> Shared<I> {
     }
 }
 
-async fn pick_up_for_ever<I: Value>(shared: &Weak<Shared<I>>, worker: &Worker) {
+async fn keep_picking_up<I: Value>(shared: &Weak<Shared<I>>, worker: &Worker) {
     let claim = |places: Places| {
         let (shared, most) = (shared.upgrade(), places.count());
         async move {
@@ -138,7 +141,7 @@ async fn pick_up_for_ever<I: Value>(shared: &Weak<Shared<I>>, worker: &Worker) {
     worker.run(claim).await;
 }
 
-async fn tidy_for_ever<I: Value>(shared: &Weak<Shared<I>>, every: Duration) {
+async fn keep_tidying<I: Value>(shared: &Weak<Shared<I>>, every: Duration) {
     let mut unpark_at = Instant::now();
     while let Some(shared) = shared.upgrade() {
         if shared.purge().await.is_ok() && unpark_at <= Instant::now() {

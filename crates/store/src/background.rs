@@ -1,9 +1,6 @@
 //! Work that outlives its caller, and the one call that waits for all of it.
 
-use std::{
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinHandle};
@@ -17,10 +14,8 @@ static TASKS: LazyLock<TaskTracker> = LazyLock::new(|| {
     tasks
 });
 
-/// How many calls of [`shutdown`] are waiting, and when the last one ended.
-static SHUTDOWNS: Mutex<(usize, Option<Instant>)> = Mutex::new((0, None));
-/// The time that `main` has to return once [`shutdown`] has.
-const TIME_TO_EXIT: Duration = Duration::from_secs(1);
+/// How many calls of [`shutdown`] have begun, and how many of those have ended.
+static SHUTDOWNS: Mutex<(u64, u64)> = Mutex::new((0, 0));
 
 /// Runs `work` on the current runtime and in the current tracing span. [`shutdown`] waits for it.
 pub fn spawn<F: Future<Output: Send> + Send + 'static>(work: F) -> JoinHandle<F::Output> {
@@ -37,7 +32,7 @@ where
 
 /// Waits for all that staunch is doing in the background in this process: detached work, results
 /// still to be recorded, releases, invalidations, commits and their hooks, sagas and deliveries.
-/// Workers take no new sagas or messages meanwhile, nor for a second afterwards.
+/// The workers of sagas and outboxes stop, so that they take no work which the exit would cut off.
 ///
 /// Call it once your server has stopped taking requests, before `main` returns. With a store down
 /// it can take many minutes, so put a timeout around it.
@@ -46,8 +41,7 @@ pub async fn shutdown() {
 
     impl Drop for Waiting {
         fn drop(&mut self) {
-            let mut shutdowns = SHUTDOWNS.lock();
-            *shutdowns = (shutdowns.0 - 1, Some(Instant::now()));
+            SHUTDOWNS.lock().1 += 1;
         }
     }
 
@@ -56,10 +50,10 @@ pub async fn shutdown() {
     TASKS.wait().await;
 }
 
-/// Whether the process is about to end, so that work which it takes now would be cut off.
-pub fn is_shutting_down() -> bool {
-    let (waiting, ended) = *SHUTDOWNS.lock();
-    waiting > 0 || ended.is_some_and(|ended| ended.elapsed() < TIME_TO_EXIT)
+/// Gives a function that tells whether a [`shutdown`] is under way now, or has begun since.
+pub fn watch_for_shutdown() -> impl Fn() -> bool + Send + Sync {
+    let ended = SHUTDOWNS.lock().1;
+    move || SHUTDOWNS.lock().0 > ended
 }
 
 /// A task that runs for as long as this value lives, such as a purge. [`shutdown`] does not wait

@@ -42,6 +42,23 @@ async fn shutdown_waits_for_the_background_work_of_each_part() {
     staunch::shutdown().await;
     assert_eq!(FINISHED.load(SeqCst), 2);
 
+    let pool = sqlx::PgPool::connect_lazy(&postgres.url()).unwrap();
+    let outbox = staunch::outbox::Outbox::new("test", pool.clone()).await.unwrap();
+    for number in 0..2 {
+        outbox.enqueue(&mut pool.acquire().await.unwrap(), &number).await.unwrap();
+    }
+    let courier = outbox.deliver(&staunch::Policy::standard("test"), async |_| {
+        FINISHED.fetch_add(1, SeqCst);
+        sleep(MOMENT * 100).await;
+        Ok(())
+    });
+    let courier = tokio::spawn(courier.at_once(1).run().unwrap());
+    testkit::wait_until("a delivery", || async { FINISHED.load(SeqCst) == 3 }).await;
+    staunch::shutdown().await;
+    assert_eq!(outbox.count().await.unwrap().waiting, 1);
+    courier.await.unwrap();
+    assert_eq!(FINISHED.load(SeqCst), 3);
+
     let redis = RedisServer::start().await;
     let proxy = Proxy::start(redis.port(), 1).await;
     let locks = Locks::new(Redis::connect(redis.url_via(proxy.port())).await.unwrap());

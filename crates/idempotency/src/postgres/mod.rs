@@ -113,9 +113,11 @@ impl PostgresStore {
         lock_timeout: &str,
     ) -> Result<Option<Reply>, StoreError> {
         let mut unsent = Unsent::of(step);
+        let is_urgent = matches!(step.action, Action::Renew { .. } | Action::Complete(_));
+        let table = if is_urgent { self.table.urgent() } else { self.table.clone() };
         let mut connection = tokio::select! {
             biased;
-            connection = self.table.connection() => connection?,
+            connection = table.connection() => connection?,
             () = patience(step) => return Err(StoreError::not_sent(sqlx::Error::PoolTimedOut)),
         };
         unsent.stop_waiting();

@@ -27,7 +27,7 @@ impl Batchers {
     pub(super) fn new(table: &Table) -> Self {
         Self {
             claims: Batcher::new(table.clone(), claim_all),
-            results: Batcher::new(table.clone(), complete_all),
+            results: Batcher::new(table.urgent(), complete_all),
         }
     }
 

@@ -1,5 +1,5 @@
--- Deletes the rows with IDs $1 and keys $2, unless someone but their owners $3 holds them.
--- Gives those that have an order key.
+-- Deletes the rows with IDs $1 and keys $2, unless someone but their owners $3 holds them. With no
+-- owner, anyone may. Gives those that have an order key.
 WITH gone AS (
     DELETE FROM staunch_outbox AS message
     USING unnest($1::bigint[], $2::text[], $3::bytea[]) AS change (id, key, owner)

@@ -37,7 +37,7 @@ struct Rows {
 #[async_trait]
 impl Open for Postgres {
     async fn open(name: &str, pool: PgPool) -> sqlx::Result<Box<dyn Storage<Self>>> {
-        Ok(Box::new(Rows { name: name.into(), table: Table::open(pool, &SCHEMA).await? }))
+        Ok(Box::new(Rows { name: name.into(), table: Table::open(pool, &SCHEMA).await?.urgent() }))
     }
 }
 
@@ -136,7 +136,7 @@ impl Storage<Postgres> for Rows {
             let delete = query(include_str!("delete.sql"))
                 .bind(column(&delivered, |it| it.id))
                 .bind(column(&delivered, |it| &*it.key))
-                .bind(column(&delivered, |it| it.owner.0));
+                .bind(column(&delivered, |it| (!durable).then_some(it.owner.0)));
             self.delete(&mut tx, delete).await?;
         }
         if !updates.is_empty() {

@@ -106,7 +106,7 @@ impl Storage<Sqlite> for Rows {
         Ok(())
     }
 
-    async fn record(&self, changes: &[Change], _durable: bool) -> Result<(), StoreError> {
+    async fn record(&self, changes: &[Change], durable: bool) -> Result<(), StoreError> {
         let (mut tx, mut delivered) = (self.begin().await?, HashMap::<Owner, Vec<i64>>::new());
         for change in changes {
             let Some(to) = change.fate.update() else {
@@ -120,7 +120,7 @@ impl Storage<Sqlite> for Rows {
         }
         for (owner, ids) in delivered {
             let delete = query(include_str!("delete.sql")).bind(format!("{ids:?}"));
-            self.delete(&mut tx, delete.bind(&owner.0[..])).await?;
+            self.delete(&mut tx, delete.bind((!durable).then_some(&owner.0[..]))).await?;
         }
         Ok(tx.commit().await?)
     }

@@ -43,12 +43,11 @@ impl PostgresStore {
     /// only to read and write it.
     pub async fn new(pool: PgPool) -> sqlx::Result<Self> {
         let table = Table::open(pool, &SCHEMA).await?;
-        Ok(Self { starts: Change::batcher(&table), writes: Change::batcher(&table), table })
-    }
-
-    /// Runs a statement that gives a row for each that it changed, and says how many there were.
-    async fn change(&self, query: Query<'_>) -> Result<u64, StoreError> {
-        Ok(self.table.fetch(query).await?.len() as u64)
+        Ok(Self {
+            starts: Change::batcher(&table),
+            writes: Change::batcher(&table.urgent()),
+            table,
+        })
     }
 }
 
@@ -88,12 +87,12 @@ impl Store for PostgresStore {
         owner: Owner,
         entry: Entry<'_>,
     ) -> Result<bool, BoxError> {
-        Ok(Change::write(saga, id, owner, entry).send(&self.table, &self.writes).await?)
+        Ok(Change::write(saga, id, owner, entry).send(&self.table.urgent(), &self.writes).await?)
     }
 
     async fn renew(&self, saga: &str, id: &str, lease: Lease) -> Result<bool, BoxError> {
         let renew = query(include_str!("renew.sql")).bind(saga).bind(id).bind(lease.owner.0);
-        Ok(self.change(renew.bind(lease.length.as_secs_f64())).await? > 0)
+        Ok(!self.table.urgent().fetch(renew.bind(lease.length.as_secs_f64())).await?.is_empty())
     }
 
     async fn claim(
@@ -129,7 +128,7 @@ impl Store for PostgresStore {
 
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError> {
         let purge = query(include_str!("purge.sql")).bind(saga).bind(i64::from(limit));
-        Ok(self.change(purge).await?)
+        Ok(self.table.fetch(purge).await?.len() as u64)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -13,7 +14,8 @@ use crate::background;
 
 /// Lets jobs gather when they come steadily, so that each claim carries many.
 const GATHER: Duration = Duration::from_millis(5);
-const AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// The pause after a failure of the store doubles from the first of these to the second.
+const AFTER_FAILURE: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
 /// After an outage, owners whose leases ran out get this long to renew them.
 pub fn grace(lease: Duration) -> Duration {
@@ -76,25 +78,26 @@ impl Worker {
         self.room.places().await
     }
 
-    /// Calls `claim` for ever. That must start a job in each place that it fills, and give `None`
+    /// Calls `claim` until a shutdown. That must start a job in each place that it fills, and give `None`
     /// if the store fails. It has a task of its own, so that dropping this strands no claimed job.
     pub async fn run<F>(&self, claim: impl Fn(Places) -> F)
     where
         F: Future<Output = Option<Found>> + Send + 'static,
     {
-        let claim = |places| {
-            let task = background::spawn(claim(places));
-            async { task.await.ok().flatten() }
-        };
+        let has_shut_down = background::watch_for_shutdown();
+        let claim = |places| background::spawn(claim(places)).map(|it| it.ok().flatten());
         let (mut pause, mut answered_at) = (self.pace.first_pause, Instant::now());
-        loop {
-            let places = self.ready().await;
+        while let places = self.ready().await
+            && !has_shut_down()
+        {
             let Some(found) = claim(places).await else {
+                let [mut wait, longest] = AFTER_FAILURE;
+                sleep(jittered(wait)).await;
                 // An empty claim shows whether the store is back, and takes nobody's job.
-                while {
-                    sleep(jittered(AFTER_FAILURE.min(self.pace.lease / 3))).await;
-                    claim(self.room.no_places()).await.is_none()
-                } {}
+                while !has_shut_down() && claim(self.room.no_places()).await.is_none() {
+                    wait = longest.min(wait * 2);
+                    sleep(jittered(wait)).await;
+                }
                 if answered_at.elapsed() >= self.pace.lease / 2 {
                     sleep(grace(self.pace.lease)).await;
                 }
@@ -117,9 +120,7 @@ impl Worker {
         loop {
             let places = self.places().await;
             let paused_until = *self.paused_until.lock();
-            if background::is_shutting_down() {
-                self.pause_for(self.pace.longest_pause);
-            } else if paused_until <= Instant::now() {
+            if paused_until <= Instant::now() {
                 return places;
             }
             drop(places);

@@ -5,6 +5,8 @@ mod schema;
 mod statements;
 mod transaction;
 
+use std::time::Duration;
+
 pub use batch::{Batcher, Joined, Turn};
 pub use schema::Schema;
 use sqlx::{
@@ -19,6 +21,10 @@ use crate::{AnyTransaction, Connections, HeldConnection, StoreError, sqlstate};
 /// A statement with its arguments.
 pub type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
 
+const RESERVE: u32 = 2;
+/// How long an urgent step waits for the pool before it asks the reserve too.
+const RESERVE_AFTER: Duration = Duration::from_millis(100);
+
 /// One field of each item, as an array for `unnest`.
 pub fn column<'a, S, T>(items: &'a [S], field: impl Fn(&'a S) -> T) -> Vec<T> {
     items.iter().map(field).collect()
@@ -28,6 +34,8 @@ pub fn column<'a, S, T>(items: &'a [S], field: impl Fn(&'a S) -> T) -> Vec<T> {
 #[derive(Clone, Debug)]
 pub struct Table {
     connections: Connections<Postgres>,
+    reserve: Connections<Postgres>,
+    is_urgent: bool,
     statements: Statements,
 }
 
@@ -38,7 +46,19 @@ impl Table {
     /// The pool's or the server's.
     pub async fn open(pool: PgPool, schema: &Schema) -> sqlx::Result<Self> {
         schema.migrate(&pool).await?;
-        Ok(Self { statements: Statements::of(&pool).await?, connections: Connections::new(pool) })
+        let statements = Statements::of(&pool).await?;
+        let reserve = pool.options().clone().min_connections(0).max_connections(RESERVE);
+        let reserve = reserve.idle_timeout(Duration::from_secs(10));
+        let reserve =
+            Connections::new(reserve.connect_lazy_with((*pool.connect_options()).clone()));
+        Ok(Self { connections: Connections::new(pool), reserve, is_urgent: false, statements })
+    }
+
+    /// The way for renewals and results. The work that they are about may be filling the pool, so
+    /// they can open two connections beyond it.
+    #[must_use]
+    pub fn urgent(&self) -> Self {
+        Self { is_urgent: true, ..self.clone() }
     }
 
     /// Runs one statement in the user's own transaction.
@@ -68,7 +88,19 @@ impl Table {
     /// # Errors
     /// [`StoreError::NotSent`].
     pub async fn connection(&self) -> Result<HeldConnection<Postgres>, StoreError> {
-        self.connections.acquire().await.map_err(StoreError::not_sent)
+        tokio::select! {
+            biased;
+            connection = self.connections.acquire() => connection.map_err(StoreError::not_sent),
+            Some(connection) = self.spare(), if self.is_urgent => Ok(connection),
+        }
+    }
+
+    async fn spare(&self) -> Option<HeldConnection<Postgres>> {
+        tokio::time::sleep(RESERVE_AFTER).await;
+        // The password may have been rotated.
+        let options = self.connections.pool().connect_options();
+        self.reserve.pool().set_connect_options((*options).clone());
+        Box::pin(self.reserve.acquire()).await.ok()
     }
 
     /// Runs one statement, and gives its rows.

@@ -253,7 +253,7 @@ impl Process {
         match dice.random_range(0..3) {
             0 => tx = self.db.read_only().begin(),
             // Its snapshot is then older than the writes that end meanwhile.
-            1 => drop(tx.execute("SELECT pg_sleep(0.03)").await?),
+            1 => _ = tx.execute("SELECT pg_sleep(0.03)").await?,
             _ => {}
         }
         let reading = self.cache.get_or_load(&key, || select.fetch_optional(&mut tx));

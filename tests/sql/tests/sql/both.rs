@@ -165,16 +165,17 @@ macro_rules! suite {
         #[tokio::test]
         async fn dropping_at_any_await_leaves_all_or_nothing_and_a_clean_connection() {
             let ((db, _server), hooks) = (start(1).await, Counter::default());
-            for polls in 1_i64.. {
+            let (mut polls, mut dropped) = (1, 0);
+            for id in 1_i64.. {
                 let work = async {
                     let mut reader = db.read_only().begin();
                     query(IDS).fetch_all(&mut reader).await?;
                     reader.commit().await?;
                     let mut tx = db.timeout(ms(60_000)).begin();
                     tx.after_commit(hooks.hook());
-                    query(INSERT).bind(polls).execute(&mut tx).await?;
+                    query(INSERT).bind(id).execute(&mut tx).await?;
                     let mut savepoint = tx.savepoint().await?;
-                    query(INSERT).bind(-polls).execute(&mut savepoint).await?;
+                    query(INSERT).bind(-id).execute(&mut savepoint).await?;
                     savepoint.commit().await?;
                     tx.commit().await
                 };
@@ -194,9 +195,11 @@ macro_rules! suite {
                 assert!(!next.is_in_transaction());
                 query("UPDATE items SET n = n + 1").execute(&mut *next).await.unwrap();
                 assert_outside_transaction(&mut next).await;
-                if finished.transpose().unwrap().is_some() {
-                    assert!(polls > 5);
-                    break;
+                // A server that answers before the next poll hides an await, so go round again.
+                match finished.transpose().unwrap() {
+                    None => (polls, dropped) = (polls + 1, dropped + 1),
+                    Some(()) if dropped < 20 => polls = 1,
+                    Some(()) => break,
                 }
             }
             let ids = ids(&db).await;

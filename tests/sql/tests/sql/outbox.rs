@@ -300,6 +300,53 @@ mod postgres {
     }
 
     #[tokio::test]
+    async fn bad_messages_do_not_keep_the_breaker_open_against_good_ones() {
+        let (pool, outbox, receiver, _server) = open().await;
+        let breaker = staunch_breaker::Breaker::new().consecutive_failures(3).min_span(ms(0));
+        let policy = Policy::builder("test").breaker(breaker.open_for(ms(300))).build().unwrap();
+        send(&pool, &outbox, &Vec::from_iter((0..10).map(|it| (it, None)))).await;
+        let answer = |message, _| Some(Class::Uncertain).filter(|_| message < 10);
+        spawn(receiver.courier(&outbox, &policy, answer).idempotent());
+        wait_until("every bad one's second try", || async {
+            (0..10).all(|it| receiver.count(it) > 1)
+        })
+        .await;
+        send(&pool, &outbox, &Vec::from_iter((10..30).map(|it| (it, None)))).await;
+        until_counts(&outbox, [10, 0, 0]).await;
+    }
+
+    #[tokio::test]
+    async fn deliveries_that_fill_the_pool_keep_their_leases() {
+        let rig = Rig::start(2).await;
+        let (pool, policy) = (rig.db.pool().clone(), bare());
+        let outbox = Outbox::new("test", pool.clone()).await.unwrap();
+        send(&pool, &outbox, &Vec::from_iter((0..12).map(|it| (it, None)))).await;
+        let slow = outbox.deliver(&policy, move |_| {
+            let query = pool.execute("SELECT pg_sleep(1)");
+            async { Ok(query.await.map(drop)?) }
+        });
+        spawn(slow.lease(ms(4000)));
+        until_counts(&Outbox::new("test", rig.direct.clone()).await.unwrap(), [0; 3]).await;
+    }
+
+    #[tokio::test]
+    async fn results_that_are_held_up_past_their_lease_leave_no_doubt() {
+        let (rig, receiver) = (Rig::start(4).await, Receiver::default());
+        let outbox = Outbox::new("test", rig.db.pool().clone()).await.unwrap();
+        send(&rig.direct, &outbox, &[(1, Some("a")), (2, Some("a"))]).await;
+        let proxy = rig.proxy;
+        let answer = move |message, _| {
+            if message == 1 {
+                proxy.silence_open_connections();
+            }
+            None
+        };
+        spawn(receiver.courier(&outbox, &bare(), answer).lease(ms(2000)));
+        until_counts(&Outbox::new("test", rig.direct.clone()).await.unwrap(), [0; 3]).await;
+        assert_eq!(receiver.messages(), [1, 2]);
+    }
+
+    #[tokio::test]
     async fn it_works_behind_pgbouncer() {
         let (rig, receiver) = (Rig::start(1).await, Receiver::default());
         let bouncer = testkit::PgBouncer::start(&rig.server).await;

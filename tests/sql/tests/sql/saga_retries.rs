@@ -77,6 +77,21 @@ async fn the_undo_of_a_step_in_doubt_is_repeated_once_that_has_had_time_to_land(
     assert!(matches!(saga.run("x", &1).await, Err(Error::Undone { step, .. }) if step == "c"));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_the_policys_own_limit_uses_up_no_tries() {
+    let limit = staunch_limit::RateLimit::per_second(1);
+    let policy = Policy::builder("test").standard().rate_limit(limit).build().unwrap();
+    let saga = Saga::builder("slow", 1).step("a", &policy, async |_| Ok(()), async |_, _| Ok(()));
+    let saga = saga.retry_for(SECOND * 10).build(MemoryStore::new()).unwrap();
+    for id in 0..200 {
+        saga.start(&id.to_string(), &()).await.unwrap();
+    }
+    sleep(SECOND * 300).await;
+    for id in 0..200 {
+        assert_eq!(saga.status(&id.to_string()).await.unwrap(), Some(Status::Done));
+    }
+}
+
 /// `b` cannot be undone.
 fn payout(world: &World) -> Saga<u32, (u32, u32, ())> {
     let (policy, [a, undo_a, b, c, undo_c]) =
