@@ -25,7 +25,11 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
 }
 
 /// Asks little of `E`, so that `?` also works when it is `anyhow::Error` or a boxed error.
-impl<E: fmt::Debug + fmt::Display> std::error::Error for Error<E> {}
+impl<E: fmt::Debug + fmt::Display + 'static> std::error::Error for Error<E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        if let Self::Load(error) = self { staunch_core::causes::as_cause(&**error) } else { None }
+    }
+}
 
 impl<E> From<Stop> for Error<E> {
     fn from(stop: Stop) -> Self {

@@ -90,6 +90,9 @@ pub struct Failure {
     /// Whether its only doubt is that an HTTP client may have followed a redirect. A client that
     /// reports its redirects can take that doubt away.
     pub doubts_only_a_redirect: bool,
+    /// Whether it describes only the step that failed, as when `?` passed a client's error on. It is
+    /// then in doubt if staunch saw an earlier step of the same attempt go through.
+    pub is_of_one_step: bool,
 }
 
 impl Failure {
@@ -109,6 +112,12 @@ impl Failure {
     #[must_use]
     pub fn local(self) -> Self {
         Self { local: true, ..self }
+    }
+
+    /// Marks this as describing only the step that failed, and not the whole attempt.
+    #[must_use]
+    pub fn of_one_step(self) -> Self {
+        Self { is_of_one_step: true, ..self }
     }
 
     /// States whether the call may have had its effect, where more is known than the class says.
@@ -136,6 +145,7 @@ impl From<Class> for Failure {
             local: false,
             in_progress: false,
             doubts_only_a_redirect: false,
+            is_of_one_step: false,
         }
     }
 }
@@ -152,6 +162,17 @@ pub enum Kind {
     Named(&'static str),
 }
 
+impl Kind {
+    /// Whether the server refused the caller's credentials: a 401, or gRPC's `UNAUTHENTICATED`.
+    pub fn is_unauthenticated(self) -> bool {
+        #[cfg(feature = "tonic")]
+        if self == Self::Named(tonic::Code::Unauthenticated.description()) {
+            return true;
+        }
+        self == Self::Status(401)
+    }
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -162,7 +183,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// An error that knows its [`Class`].
+/// An error that knows its [`Class`]. `#[derive(Classify)]` writes this for most errors.
 ///
 /// ```
 /// # use staunch_core::{Class, Classify};
@@ -187,9 +208,10 @@ impl fmt::Display for Kind {
 #[diagnostic::on_unimplemented(
     message = "staunch does not know which failures of `{Self}` are safe to retry",
     label = "`{Self}` has no class",
-    note = "write `impl staunch::Classify for {Self}`",
-    note = "or, for another crate's error, put `.classify_err(|error: &{Self}| Class::Uncertain)` \
-            before `.call` or on the layer"
+    note = "if the type is yours, add `#[derive(staunch::Classify)]`, and a `#[class(…)]` to each variant",
+    note = "if it is from reqwest, sqlx, redis or tonic, turn on staunch's feature `reqwest`, `sql`, `redis` or `tonic`",
+    note = "for any other standard error, put `.classify(staunch::ByCauses)` before `.call` or on the layer",
+    note = "for a mere message, make it a `staunch::BoxError` with `.map_err(staunch::BoxError::from)`"
 )]
 pub trait Classify {
     /// What this error means.
@@ -241,12 +263,31 @@ impl Classify for io::Error {
             NotFound | PermissionDenied | AlreadyExists | InvalidInput | Unsupported => {
                 Class::Permanent
             }
+            _ if is_failed_lookup(self) => Class::Transient,
             _ => Class::Broken,
         }
     }
 
     fn kind(&self) -> Option<Kind> {
         Some(Kind::Io(self.kind()))
+    }
+}
+
+/// The standard library gives a failed DNS look-up no kind of its own.
+fn is_failed_lookup(error: &io::Error) -> bool {
+    match error.raw_os_error() {
+        Some(code) => cfg!(windows) && (11_001..=11_004).contains(&code),
+        None => error.to_string().starts_with("failed to lookup address information"),
+    }
+}
+
+impl Classify for tokio::time::error::Elapsed {
+    fn class(&self) -> Class {
+        Class::Uncertain
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        Some(Kind::Named("timed out"))
     }
 }
 

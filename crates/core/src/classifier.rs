@@ -9,8 +9,9 @@ use crate::{Class, Classify, Failure, Kind};
 /// Any `Fn(&Result<T, E>) -> Option<Class>` is a classifier, where `None` is success.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot classify a `Result<{T}, {E}>`",
-    note = "write `impl staunch::Classify for {E}`",
-    note = "or put `.classify_err(|error: &{E}| Class::Uncertain)` before `.call` or on the layer",
+    note = "if `{E}` is yours, add `#[derive(staunch::Classify)]`, and a `#[class(…)]` to each variant",
+    note = "for any other standard error, put `.classify(staunch::ByCauses)` before `.call` or on the layer",
+    note = "for a mere message, make it a `staunch::BoxError` with `.map_err(staunch::BoxError::from)`",
     note = "a closure given to `.classify` takes `&Result<{T}, {E}>` and returns `Option<Class>`"
 )]
 pub trait Classifier<T, E> {

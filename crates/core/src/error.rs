@@ -2,7 +2,7 @@
 
 use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
 
-use crate::{Class, Classify, Failure, Kind, Stop};
+use crate::{Class, Classify, Failure, Kind, Stop, causes::IN_DOUBT};
 
 /// Any error, boxed.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -112,6 +112,15 @@ impl<E> Error<E> {
         self
     }
 
+    /// Gives the fault behind the reason for which staunch ended the call.
+    #[must_use]
+    pub fn with_cause(mut self, fault: Arc<BoxError>) -> Self {
+        if let Self::Stopped { cause, .. } = &mut self {
+            *cause = Some(fault);
+        }
+        self
+    }
+
     /// Converts the call's own error and keeps the rest.
     pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> Error<F> {
         match self {
@@ -122,15 +131,15 @@ impl<E> Error<E> {
         }
     }
 
-    /// Makes this a standard error when `E` is `anyhow::Error` or [`BoxError`], which are not.
+    /// Makes this a standard error when `E` is a [`BoxError`] or a message, which are not.
     ///
     /// ```
-    /// # use staunch_core::{Class, Error};
-    /// fn report(result: Result<u32, Error<anyhow::Error>>) -> anyhow::Result<u32> {
+    /// # use staunch_core::{BoxError, Class, Error};
+    /// fn report(result: Result<u32, Error<BoxError>>) -> Result<u32, BoxError> {
     ///     Ok(result.map_err(Error::boxed)?)
     /// }
     ///
-    /// let failed = Error::failed(anyhow::anyhow!("declined"), Class::Permanent);
+    /// let failed = Error::failed("declined".into(), Class::Permanent);
     /// assert_eq!(report(Err(failed)).unwrap_err().to_string(), "declined");
     /// ```
     pub fn boxed(self) -> Error<Boxed>
@@ -212,7 +221,7 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
             Self::Stopped { reason, .. } => reason.fmt(f)?,
         }
         if self.may_have_taken_effect() {
-            f.write_str(" (the call may have taken effect)")?;
+            write!(f, " (the call {IN_DOUBT})")?;
         }
         match self {
             Self::Stopped { last: Some(last), .. } => write!(f, "; last error: {last}"),
@@ -221,12 +230,34 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
     }
 }
 
-/// The call's own error is part of this one's text, so the chain of sources goes on from there.
-impl<E: StdError + 'static> StdError for Error<E> {
+/// Its source is the call's own error, if it has one, though that is part of its text too.
+impl<E: StandardError> StdError for Error<E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        match self {
-            Self::Stopped { cause: Some(cause), last: None, .. } => cause.source(),
-            _ => self.last()?.source(),
+        Some(match self {
+            Self::Failed { error, .. } | Self::Stopped { last: Some(error), .. } => error.as_source(),
+            Self::Stopped { cause: Some(cause), .. } => &***cause,
+            Self::Stopped { reason, .. } => reason,
+        })
+    }
+}
+
+/// Any `std::error::Error`. It has a name of its own so that the compiler can give advice.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a standard error, so staunch's error around it is not one either",
+    note = "to get an `anyhow::Error`, put `.anyhow()` before `.await`, or write `.map_err(|error| error.into_anyhow())`",
+    note = "to get any other error, write `.map_err(|error| error.boxed())`"
+)]
+pub trait StandardError: StdError + 'static {
+    /// This error as the source of another. A [`Boxed`] one gives what is inside.
+    fn as_source(&self) -> &(dyn StdError + 'static);
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: StdError + 'static> StandardError for E {
+    fn as_source(&self) -> &(dyn StdError + 'static) {
+        match (self as &dyn StdError).downcast_ref() {
+            Some(Boxed(inner)) => &**inner,
+            None => self,
         }
     }
 }

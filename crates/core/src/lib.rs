@@ -9,6 +9,7 @@
 //! Applications depend on the `staunch` crate, which re-exports these. What is hidden from this
 //! documentation is shared workings of the other staunch crates, and can change at any time.
 
+pub mod causes;
 mod class;
 mod classifier;
 pub mod deadline;
@@ -26,10 +27,13 @@ mod stop;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+pub use causes::ByCauses;
 pub use class::{Class, Classify, Failure, Kind};
 pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;
-pub use error::{BoxError, Boxed, Error};
+pub use error::{BoxError, Boxed, Error, StandardError};
+#[cfg(feature = "anyhow")]
+pub use integrations::anyhow::Summary;
 #[cfg(feature = "http")]
 pub use integrations::problem;
 pub use keyed::{Idle, Keyed};

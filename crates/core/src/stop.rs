@@ -70,6 +70,18 @@ pub enum Stop {
         /// When there is likely to be room, where that is known.
         retry_after: Option<Duration>,
     },
+    /// A poll's time ran out before its value was ready.
+    #[error("the value was not ready in time")]
+    NotReady,
+    /// The value that the call needs, such as a token, could not be fetched.
+    #[error("the refresh failed")]
+    RefreshFailed,
+    /// A batch's closure did not give one result for each item.
+    #[error("the batch was not answered with one result for each item")]
+    WrongResultCount,
+    /// A setting of a one-off retry makes no sense. Nothing ran.
+    #[error("a setting makes no sense")]
+    Misconfigured,
     /// An idempotency layer did not run the request.
     #[error(transparent)]
     Idempotency(KeyRefusal),
@@ -157,13 +169,16 @@ impl Stop {
             Self::Paused { .. } => "paused",
             Self::RateLimited { .. } => "rate_limited",
             Self::AtCapacity { .. } => "at_capacity",
+            Self::NotReady => "not_ready",
+            Self::RefreshFailed => "refresh_failed",
+            Self::WrongResultCount => "wrong_result_count",
             Self::Idempotency(KeyRefusal::InvalidKey) => "invalid_key",
             Self::Idempotency(KeyRefusal::Mismatch) => "key_mismatch",
             Self::Idempotency(KeyRefusal::InProgress) => "key_in_progress",
             Self::Idempotency(KeyRefusal::InDoubt) => "key_in_doubt",
             Self::Idempotency(KeyRefusal::Unreplayable) => "key_unreplayable",
             Self::Idempotency(KeyRefusal::Store) => "key_store",
-            Self::Idempotency(KeyRefusal::Misconfigured) => "misconfigured",
+            Self::Misconfigured | Self::Idempotency(KeyRefusal::Misconfigured) => "misconfigured",
         }
     }
 }
@@ -192,6 +207,9 @@ impl Classify for Stop {
                 refusal(Class::Overloaded { retry_after }).in_doubt(false)
             }
             Self::RateLimited { .. } => refusal(Class::Throttled { retry_after }),
+            Self::NotReady | Self::RefreshFailed => refusal(Class::Transient),
+            Self::WrongResultCount => refusal(Class::Broken),
+            Self::Misconfigured => refusal(Class::Permanent),
             Self::Idempotency(why) => match why {
                 KeyRefusal::InvalidKey | KeyRefusal::Mismatch | KeyRefusal::Misconfigured => {
                     refusal(Class::Permanent)

@@ -4,6 +4,7 @@
 //! | On | Use |
 //! |---|---|
 //! | a reqwest or hyper client | [`ClientLayer`], or the classifier [`Responses`](struct@Responses) in a closure |
+//! | a large file, with reqwest | `Download` |
 //! | an axum, hyper or tonic server | `IdempotencyKeyLayer`, `DeadlineLayer`, and `Problem` for errors |
 //! | a tonic client | the module `grpc` |
 
@@ -20,7 +21,7 @@ pub use client::{
     ClientLayer, ClientService, Copies, HttpError, HttpRequest, HttpResponse, Responses,
 };
 #[cfg(feature = "reqwest")]
-pub use client::{ReportRedirects, RequestError, RequireSuccess};
+pub use client::{Download, DownloadError, ReportRedirects, RequestError, RequireSuccess};
 #[cfg(feature = "server")]
 pub use server::{
     DeadlineLayer, DeadlineService, IdempotencyKeyLayer, IdempotencyKeyService, StoredResponse,

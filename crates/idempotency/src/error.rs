@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::fmt;
 
 use staunch_core::{
-    BoxError, Boxed, Class, Classify, Failure, KeyRefusal, Kind, SettingError, Stop,
+    BoxError, Boxed, Class, Classify, Failure, KeyRefusal, Kind, SettingError, StandardError, Stop,
 };
 
 use crate::codec::CodecError;
@@ -64,7 +64,21 @@ impl<E> Error<E> {
         }
     }
 
-    /// Makes this a standard error when `E` is `anyhow::Error` or a boxed error, which are not.
+    /// Gives the work's own error as anyhow's, as [`staunch_core::Error::into_anyhow`] does.
+    #[cfg(feature = "anyhow")]
+    pub fn into_anyhow(self) -> anyhow::Error
+    where
+        E: Into<anyhow::Error>,
+    {
+        match self {
+            Self::Failed { error, in_doubt, failure } => {
+                staunch_core::Error::failed(error, failure.in_doubt(in_doubt)).into_anyhow()
+            }
+            refusal => refusal.map(|error| Boxed(error.into().into())).into(),
+        }
+    }
+
+    /// Makes this a standard error when `E` is a boxed error or a message, which are not.
     pub fn boxed(self) -> Error<Boxed>
     where
         E: Into<BoxError>,
@@ -149,7 +163,7 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Failed { error, in_doubt: false, .. } => error.fmt(f),
-            Self::Failed { error, in_doubt: true, .. } => write!(f, "{error} (its key is now in doubt)"),
+            Self::Failed { error, in_doubt: true, .. } => write!(f, "{error} (the work may have taken effect, so its key is now in doubt)"),
             Self::Mismatch => KeyRefusal::Mismatch.fmt(f),
             Self::InProgress => KeyRefusal::InProgress.fmt(f),
             Self::InDoubt => f.write_str(
@@ -168,11 +182,11 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
     }
 }
 
-/// Each cause is part of this error's text, so the chain of sources goes on from there.
-impl<E: StdError + 'static> StdError for Error<E> {
+/// Its source is the work's own error, if it has one, though that is part of its text too.
+impl<E: StandardError> StdError for Error<E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         match self {
-            Self::Failed { error, .. } => error.source(),
+            Self::Failed { error, .. } => Some(error.as_source()),
             Self::Store(why) => why.source(),
             _ => None,
         }

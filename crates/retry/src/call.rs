@@ -8,7 +8,7 @@ use std::{
 };
 
 use staunch_core::{
-    ByClass, ByError, Class, Classifier, Classify, Error, Stop, WithText, events::Emitter,
+    ByClass, ByError, Class, Classifier, Classify, Error, WithText, events::Emitter,
     gate::Now,
 };
 
@@ -214,8 +214,16 @@ pin_project_lite::pin_project! {
         // Its type is opaque. Otherwise the compiler proves the classifier's bounds afresh inside
         // `tokio::spawn`, and fails to for an error type with a lifetime, such as a boxed one.
         #[pin]
-        run: F,
+        pub(crate) run: F,
         pub(crate) events: &'a Emitter,
+    }
+}
+
+#[cfg(feature = "anyhow")]
+impl<T, E: Into<anyhow::Error>, F: Future<Output = Result<T, Error<E>>>> Calling<'_, F> {
+    /// Gives the call's error as anyhow's, ready for `?` and `context`. See [`Error::into_anyhow`].
+    pub async fn anyhow(self) -> anyhow::Result<T> {
+        self.await.map_err(Error::into_anyhow)
     }
 }
 
@@ -269,14 +277,26 @@ impl<G: Gates, C: Classifier<T, E> + Clone, T, E> Attempts<G, C, T, E> {
         attempt: impl Future<Output = Result<T, E>>,
     ) -> ControlFlow<Result<T, Error<E>>, Self> {
         let Self { call, classifier } = self;
-        let mut run = pin!(Run::new(call, classifier.clone(), Once(Some(attempt))));
+        let next = call.attempt_once(classifier.clone(), attempt).await;
+        next.map_continue(|call| Self { call, classifier })
+    }
+}
+
+impl<G: Gates, T, E> CallState<G, T, E> {
+    /// Runs one attempt. Breaks with the call's outcome, or waits out the delay and continues.
+    pub(crate) async fn attempt_once(
+        self,
+        classifier: impl Classifier<T, E> + Clone,
+        attempt: impl Future<Output = Result<T, E>>,
+    ) -> ControlFlow<Result<T, Error<E>>, Self> {
+        let mut run = pin!(Run::new(self, classifier.clone(), Once(Some(attempt))));
         let outcome = match poll_fn(|cx| run.as_mut().poll_attempt(cx)).await {
             Some(outcome) => outcome,
             None => {
-                let mut rest = Self { call: run.take_call(), classifier };
-                match poll_fn(|cx| rest.poll_wait(cx)).await {
+                let mut rest = run.take_call();
+                match poll_fn(|cx| rest.poll_wait(&classifier, cx)).await {
                     Ok(()) => return ControlFlow::Continue(rest),
-                    Err(reason) => rest.call.give_up(reason),
+                    Err(reason) => rest.give_up(reason),
                 }
             }
         };
@@ -285,9 +305,5 @@ impl<G: Gates, C: Classifier<T, E> + Clone, T, E> Attempts<G, C, T, E> {
             tokio::task::coop::consume_budget().await;
         }
         ControlFlow::Break(outcome.map_err(|boxed| *boxed))
-    }
-
-    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        self.call.poll_wait(&self.classifier, cx)
     }
 }

@@ -198,9 +198,12 @@ impl Retry {
         Ok(Keyed::new(capacity, move || Retrier::new(events.clone(), plan.clone())))
     }
 
+    pub(crate) fn into_parts(self, name: &str) -> (Emitter, Plan) {
+        (Emitter::with(name, self.listeners.clone()), Plan { retry: Some(self), ..Plan::default() })
+    }
+
     fn into_plan(self, name: &str) -> Result<(Emitter, Plan), SettingError> {
-        let events = Emitter::with(name, self.listeners.clone());
-        let plan = Plan { retry: Some(self), ..Plan::default() };
+        let (events, plan) = self.into_parts(name);
         plan.check().map_err(|error| error.of(name))?;
         Ok((events, plan))
     }

@@ -2,21 +2,14 @@
 //! effect, and it adds next to no load to a service that is down.
 //!
 //! ```
-//! use staunch::{Class, Classify, Error, Policy};
+//! use staunch::{Classify, Error, Policy};
 //!
-//! #[derive(Debug)]
+//! #[derive(Debug, Classify)]
 //! enum PayError {
+//!     #[class(transient)]
 //!     Unreachable,
+//!     #[class(permanent)]
 //!     Declined,
-//! }
-//!
-//! impl Classify for PayError {
-//!     fn class(&self) -> Class {
-//!         match self {
-//!             PayError::Unreachable => Class::Transient,
-//!             PayError::Declined => Class::Permanent,
-//!         }
-//!     }
 //! }
 //!
 //! # async fn charge() -> Result<u32, PayError> { Err(PayError::Declined) }
@@ -34,6 +27,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `retry`, `breaker`, `limit`, `policy`, `idempotency` | The defaults: those parts, all in process |
+//! | `anyhow`, `derive` | Also defaults: classes for anyhow's errors, and `#[derive(Classify)]` |
 //! | `http` | Layers for axum and hyper, servers and clients |
 //! | `reqwest` | The client's layer for reqwest and reqwest-middleware, with no server |
 //! | `tonic` | gRPC, servers and clients |
@@ -44,7 +38,7 @@
 //! | `postgres-changes` | Invalidation of the cache from Postgres's log |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |
-//! | `testing` | Fault injection, an event recorder, and suites for your own stores |
+//! | `testing` | Fault injection, an event recorder, a check of your classes, and suites for your own stores |
 //! | `backoff` | The `backoff` crate's schedules and errors |
 
 #[cfg(feature = "breaker")]
@@ -54,10 +48,14 @@ pub use staunch_cache as cache;
 #[cfg(feature = "testing")]
 pub use staunch_core::testing;
 pub use staunch_core::{
-    BoxError, Boxed, ByClass, ByError, CancellationToken, Class, Classifier, Classify, Deadline,
+    BoxError, Boxed, ByCauses, StandardError, causes, ByClass, ByError, CancellationToken, Class, Classifier, Classify, Deadline,
     Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
     WithText, deadline, events, gate,
 };
+#[cfg(feature = "anyhow")]
+pub use staunch_core::Summary;
+#[cfg(feature = "derive")]
+pub use staunch_derive::Classify;
 #[cfg(any(feature = "http", feature = "reqwest"))]
 pub use staunch_http as http;
 #[cfg(feature = "idempotency")]
@@ -78,7 +76,7 @@ pub use staunch_policy::{
 pub use staunch_redis as redis;
 #[cfg(feature = "retry")]
 pub use staunch_retry::{
-    self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
+    self as retry, ItemOutcome, Refresh, one_off as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
     RetryLayer, Rule, TimeoutLayer,
 };
 #[cfg(feature = "saga")]

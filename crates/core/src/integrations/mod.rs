@@ -1,7 +1,13 @@
 //! What joins staunch's errors to other crates' types. The orphan rule puts it here.
 
+#[cfg(feature = "anyhow")]
+pub mod anyhow;
+#[cfg(feature = "http-client")]
+pub mod client;
 #[cfg(feature = "http")]
 pub mod problem;
+#[cfg(feature = "redis")]
+mod redis;
 #[cfg(feature = "sqlx")]
 pub mod sqlx;
 #[cfg(feature = "tonic")]

@@ -120,7 +120,7 @@ impl Classify for Fault {
     }
 }
 
-/// The classifier for `sqlx::Error`: `policy.classify(Errors).call(…)`.
+/// The classes of `sqlx::Error`, which a policy uses by default.
 ///
 /// It assumes that the statement ran outside a transaction, so a lost connection is
 /// [`Class::Uncertain`]. `Database::run` knows better.

@@ -160,8 +160,10 @@ impl NestedCalls {
     pub fn add_to(self, failure: &mut Failure) {
         let went_straight = self.hops == 1 && self.hop_just_ended;
         let is_cleared = failure.doubts_only_a_redirect && went_straight;
-        *failure =
-            failure.in_doubt((failure.may_have_taken_effect && !is_cleared) || self.in_doubt);
+        let went_through = self.succeeded || (self.hops > 0 && !is_cleared);
+        let by_another = self.in_doubt || (failure.is_of_one_step && went_through);
+        *failure = failure.in_doubt((failure.may_have_taken_effect && !is_cleared) || by_another);
+        failure.is_of_one_step = false;
         failure.given_up |= self.gave_up;
     }
 

@@ -1,9 +1,13 @@
-//! Tools for your own tests: faults to inject, and a recorder of events to assert on.
+//! Tools for your own tests: faults to inject, a recorder of events to assert on, and a check that
+//! your classes are true.
 
+mod check;
 mod faults;
+mod proxy;
 
 use std::{collections::VecDeque, sync::Arc};
 
+pub use check::{CheckError, ClassCheck, Trial};
 pub use faults::{Fault, FaultService, Faults};
 use parking_lot::Mutex;
 

@@ -1,14 +1,15 @@
 //! The classes of HTTP responses and transport errors.
 
-use std::{convert::Infallible, error::Error as StdError, io};
+use std::convert::Infallible;
 
 use http::StatusCode;
-use staunch_core::{BoxError, Class, Classifier, Classify, Error, Failure, Kind};
-
-use super::{
-    HttpResponse,
-    status::{of_grpc_response, of_response},
+use staunch_core::{
+    BoxError, Class, Classifier, Classify, Error, Failure, Kind,
+    causes::io_kind,
+    integrations::client::{of_chain, of_grpc_response, of_response, redirected_if},
 };
+
+use super::HttpResponse;
 use crate::headers::{REPLAYED, says};
 
 /// Classes the results of a reqwest or hyper client: `policy.classify(Responses).call(…)`.
@@ -75,10 +76,6 @@ impl<T: HttpResponse, E: HttpError> Classifier<T, E> for Responses {
     }
 }
 
-pub(super) fn redirected_if(failure: Failure, may_redirect: bool) -> Failure {
-    if may_redirect { failure.maybe_redirected() } else { failure }
-}
-
 /// [`Responses`](struct@Responses), with what the layer knows of the request.
 pub struct Exchange {
     pub(super) responses: Responses,
@@ -123,81 +120,16 @@ pub trait HttpError {
     }
 }
 
-/// An error and its causes, including those that an `io::Error` holds and does not list.
-pub(crate) fn causes<'a>(
-    error: &'a (dyn StdError + 'static),
-) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        Some(io) => io.get_ref().map(|inner| inner as _),
-        None => error.source(),
-    })
-}
-
-/// The class of any error in the chain that is known.
-pub(crate) fn of_chain(error: &(dyn StdError + 'static), may_redirect: bool) -> Failure {
-    #[cfg(feature = "reqwest")]
-    if let Some(failure) = causes(error).find_map(|it| super::reqwest::of_cause(it, may_redirect)) {
-        return failure;
-    }
-    let known = causes(error).find_map(|cause| {
-        if is_connect(cause) {
-            return Some(
-                if is_tls_refusal(cause) { Class::Permanent } else { Class::Transient }.into(),
-            );
-        }
-        let is_garbled = cause.downcast_ref().is_some_and(hyper::Error::is_parse);
-        is_garbled
-            .then_some(Class::Broken)
-            .or(is_refused_stream(cause).then_some(Class::Transient))
-            .map(Failure::from)
-    });
-    redirected_if(known.unwrap_or(Class::Uncertain.into()), may_redirect)
-}
-
-pub(crate) fn is_connect(cause: &(dyn StdError + 'static)) -> bool {
-    #[cfg(feature = "tonic")]
-    if cause.is::<tonic::ConnectError>() {
-        return true;
-    }
-    cause.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
-}
-
-/// HTTP/2 promises that nothing was done with a stream that is refused, or that lies beyond the
-/// last one which a graceful GOAWAY names. h2 gives the GOAWAY to those streams only.
-pub(crate) fn is_refused_stream(cause: &(dyn StdError + 'static)) -> bool {
-    cause.downcast_ref::<h2::Error>().filter(|error| error.is_remote()).is_some_and(|error| {
-        let promise =
-            if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
-        error.reason() == Some(promise)
-    })
-}
-
-/// Neither TLS library is a dependency. rustls fails a handshake with `InvalidData`, and the
-/// systems' libraries can be told only by their words.
-fn is_tls_refusal(connect_error: &(dyn StdError + 'static)) -> bool {
-    causes(connect_error).any(|cause| match cause.downcast_ref::<io::Error>() {
-        Some(io) => io.kind() == io::ErrorKind::InvalidData,
-        None => cause.to_string().contains("certificate"),
-    })
-}
-
-pub(super) fn io_kind(error: &(dyn StdError + 'static)) -> Option<Kind> {
-    causes(error)
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .last()
-        .and_then(Classify::kind)
-}
-
 /// hyper follows no redirects.
 macro_rules! hyper_errors {
     ($($error:ty),*) => {$(
         impl HttpError for $error {
             fn http_failure(&self, _: bool) -> Failure {
-                of_chain(self, false)
+                self.failure()
             }
 
             fn http_kind(&self) -> Option<Kind> {
-                io_kind(self)
+                self.kind()
             }
         }
     )*};

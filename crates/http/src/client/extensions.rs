@@ -1,14 +1,9 @@
 //! Two methods that let staunch see what reqwest would hide.
 
-use std::{error::Error as StdError, fmt};
+use reqwest::{ClientBuilder, Response};
+use staunch_core::{causes::causes, integrations::client::is_refused_stream, nested::Sign};
 
-use reqwest::{ClientBuilder, Response, StatusCode};
-use staunch_core::{Class, Classify, Failure, Kind, nested::Sign};
-
-use super::{
-    HttpError,
-    classify::{causes, is_refused_stream, of_chain},
-};
+use super::RequestError;
 
 /// Lets a reqwest client tell staunch whether it followed a redirect.
 ///
@@ -78,71 +73,3 @@ impl RequireSuccess for Response {
     }
 }
 
-/// The error of [`require_success`](RequireSuccess::require_success). It has a class, so a policy
-/// needs no classifier for it.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum RequestError {
-    /// The response has an error's status.
-    Status(Box<Response>),
-    /// There was no response, or its body could not be read.
-    Transport(reqwest::Error),
-}
-
-impl RequestError {
-    /// The response's status, if there was a response.
-    pub fn status(&self) -> Option<StatusCode> {
-        match self {
-            Self::Status(response) => Some(response.status()),
-            Self::Transport(error) => error.status(),
-        }
-    }
-}
-
-impl From<reqwest::Error> for RequestError {
-    fn from(error: reqwest::Error) -> Self {
-        Self::Transport(error)
-    }
-}
-
-impl fmt::Display for RequestError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Status(response) => write!(f, "the server answered {}", response.status()),
-            Self::Transport(_) => f.write_str("the request failed"),
-        }
-    }
-}
-
-impl StdError for RequestError {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        if let Self::Transport(error) = self { Some(error) } else { None }
-    }
-}
-
-impl HttpError for RequestError {
-    fn http_failure(&self, may_redirect: bool) -> Failure {
-        of_chain(self, may_redirect)
-    }
-
-    fn http_kind(&self) -> Option<Kind> {
-        match self {
-            Self::Status(response) => Some(Kind::Status(response.status().as_u16())),
-            Self::Transport(error) => error.http_kind(),
-        }
-    }
-}
-
-impl Classify for RequestError {
-    fn class(&self) -> Class {
-        self.failure().class
-    }
-
-    fn failure(&self) -> Failure {
-        self.http_failure(true)
-    }
-
-    fn kind(&self) -> Option<Kind> {
-        self.http_kind()
-    }
-}

@@ -2,11 +2,12 @@
 
 mod classify;
 #[cfg(feature = "reqwest")]
+mod download;
+#[cfg(feature = "reqwest")]
 mod extensions;
 mod message;
 #[cfg(feature = "reqwest")]
 mod reqwest;
-mod status;
 
 use std::{
     pin::Pin,
@@ -16,7 +17,11 @@ use std::{
 use classify::Exchange;
 pub use classify::{HttpError, Responses};
 #[cfg(feature = "reqwest")]
-pub use extensions::{ReportRedirects, RequestError, RequireSuccess};
+pub use download::{Download, DownloadError};
+#[cfg(feature = "reqwest")]
+pub use extensions::{ReportRedirects, RequireSuccess};
+#[cfg(feature = "reqwest")]
+pub use staunch_core::integrations::client::reqwest::RequestError;
 use http::HeaderValue;
 pub use message::{Copies, HttpRequest, HttpResponse};
 use staunch_core::{Deadline, Error, Keyed, NestedCalls, integrations::EFFECT};
@@ -24,11 +29,6 @@ use staunch_policy::{Policy, PolicyFuture};
 use staunch_retry::layer::{CopiedBy, Requests};
 use tower_layer::Layer;
 use tower_service::Service;
-#[cfg(feature = "tonic")]
-pub(crate) use {
-    classify::{causes, is_connect, is_refused_stream, of_chain},
-    status::of_grpc_code,
-};
 
 use crate::headers::{IDEMPOTENCY_KEY, TIMEOUT_MS};
 

@@ -1,24 +1,19 @@
 //! reqwest and reqwest-middleware.
 
-use std::{
-    error::Error as StdError,
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use http::{Extensions, HeaderMap, Method, StatusCode};
 use parking_lot::Mutex;
 use reqwest::{Request, Response};
 use reqwest_middleware::{Error as MiddlewareError, Middleware, Next};
-use staunch_core::{Class, Error, Failure, Kind};
+use staunch_core::{Classify, Failure, Kind, integrations::client::of_chain};
 use staunch_retry::layer::Requests;
 use tower_service::Service;
 
 use super::{
     ClientLayer, Copies, HttpError, HttpRequest, HttpResponse, Protocol, RequestError,
-    classify::{io_kind, of_chain, redirected_if},
     message::without_credentials,
-    status::of_response,
 };
 
 impl HttpRequest for Request {
@@ -59,36 +54,23 @@ impl HttpResponse for Response {
     }
 }
 
-/// The class of an error that is reqwest's own or [`RequestError`]'s, and not a connection's.
-pub(super) fn of_cause(cause: &(dyn StdError + 'static), may_redirect: bool) -> Option<Failure> {
-    if let Some(RequestError::Status(response)) = cause.downcast_ref() {
-        let failure = of_response(response.status(), response.headers(), false)?;
-        return Some(redirected_if(failure, may_redirect));
-    }
-    let error: &reqwest::Error = cause.downcast_ref()?;
-    if let Some(status) = error.status() {
-        // `error_for_status` drops the headers, in which the server may have told of an effect.
-        Some(of_response(status, &HeaderMap::new(), false)?.in_doubt(true))
-    } else if error.is_builder() {
-        // A redirect to an unknown scheme gives this too, with the URL that it named.
-        Some(
-            Failure::from(Class::Permanent).local().in_doubt(may_redirect && error.url().is_some()),
-        )
-    } else {
-        // A body that is cut off is reported as one that cannot be decoded.
-        let cut_off = error.is_timeout() || io_kind(error).is_some();
-        (error.is_redirect() || (error.is_decode() && !cut_off)).then(|| Class::Broken.into())
-    }
-}
-
 impl HttpError for reqwest::Error {
     fn http_failure(&self, may_redirect: bool) -> Failure {
         of_chain(self, may_redirect)
     }
 
     fn http_kind(&self) -> Option<Kind> {
-        let status = self.status().map(|status| Kind::Status(status.as_u16()));
-        status.or(self.is_timeout().then_some(Kind::Named("timed out"))).or_else(|| io_kind(self))
+        self.kind()
+    }
+}
+
+impl HttpError for RequestError {
+    fn http_failure(&self, may_redirect: bool) -> Failure {
+        of_chain(self, may_redirect)
+    }
+
+    fn http_kind(&self) -> Option<Kind> {
+        self.kind()
     }
 }
 
@@ -96,16 +78,12 @@ impl HttpError for MiddlewareError {
     fn http_failure(&self, may_redirect: bool) -> Failure {
         match self {
             Self::Reqwest(error) => error.http_failure(may_redirect),
-            Self::Middleware(error) => match error.downcast_ref::<Error<Self>>() {
-                Some(error) => error.http_failure(may_redirect),
-                // Another middleware's own error, from before or after the request.
-                None => Failure::from(Class::Broken).local(),
-            },
+            Self::Middleware(_) => self.failure(),
         }
     }
 
     fn http_kind(&self) -> Option<Kind> {
-        if let Self::Reqwest(error) = self { error.http_kind() } else { None }
+        self.kind()
     }
 }
 

@@ -1,22 +1,22 @@
 //! gRPC, on tonic.
 //!
-//! On a client, put [`ChannelLayer`] on the channel, or class a closure's results with
-//! [`Statuses`](struct@Statuses). On a server, add [`IdempotencyKeyLayer`](crate::IdempotencyKeyLayer)
+//! On a client, put [`ChannelLayer`] on the channel, or call it in a policy's closure.
+//! On a server, add [`IdempotencyKeyLayer`](crate::IdempotencyKeyLayer)
 //! and [`DeadlineLayer`](crate::DeadlineLayer); `?` turns staunch's errors into a `Status`.
 
 mod channel;
 
 pub use channel::{ChannelLayer, PolicyChannel};
 use http::HeaderMap;
-use staunch_core::{Classifier, Deadline, Failure, Kind};
+use staunch_core::{
+    Classifier, Classify, Deadline, Failure, Kind, integrations::client::grpc::of_status,
+};
 use tonic::{Request, Status};
 
-use crate::{
-    client::{causes, is_connect, is_refused_stream, of_chain, of_grpc_code},
-    headers::{GRPC_TIMEOUT, grpc_timeout, parse_grpc_timeout},
-};
+use crate::headers::{GRPC_TIMEOUT, grpc_timeout, parse_grpc_timeout};
 
-/// Classes the results of a tonic client: `policy.classify(Statuses).call(…)`.
+/// The classes of a tonic client's `Status`. A policy uses them by default, so this is needed only
+/// to say that a closure [starts over](Self::starts_over).
 ///
 /// | Status | Class |
 /// |---|---|
@@ -49,30 +49,17 @@ impl Statuses {
 
 impl<T> Classifier<T, Status> for Statuses {
     fn classify(&self, result: &Result<T, Status>) -> Option<Failure> {
-        let status = result.as_ref().err()?;
-        Some(match causes(status).find(|cause| is_connect(*cause) || is_refused_stream(*cause)) {
-            Some(never_sent) => of_chain(never_sent, false),
-            None => {
-                of_grpc_code(status.code() as u64, status.metadata().as_ref(), self.starts_over)
-            }
-        })
+        Some(of_status(result.as_ref().err()?, self.starts_over))
     }
 
     fn kind(&self, result: &Result<T, Status>) -> Option<Kind> {
-        Some(Kind::Named(result.as_ref().err()?.code().description()))
+        result.as_ref().err()?.kind()
     }
 }
 
 /// Whether a call that ended in `status` may have had its effect.
 pub fn may_have_taken_effect(status: &Status) -> bool {
-    match causes(status).find_map(|cause| cause.downcast_ref::<crate::Problem>()?.failure()) {
-        // The channel's policy ended it, and knows.
-        Some(failure) => failure.may_have_taken_effect,
-        None => {
-            let failure = Statuses.classify(&Err::<(), _>(status.clone()));
-            failure.is_some_and(|it| it.may_have_taken_effect)
-        }
-    }
+    status.failure().may_have_taken_effect
 }
 
 /// An interceptor that sends the current deadline as `grpc-timeout`, unless the request has a

@@ -236,6 +236,10 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         reason: Option<Stop>,
         now: Instant,
     ) -> Outcome<T, E> {
+        if let Some(fault) = self.settings.fault.clone() {
+            self.settings.events.emit(What::Refused { reason: Stop::Misconfigured });
+            return Err(Box::new(Error::caused_by(Stop::Misconfigured, fault)));
+        }
         // The caller, or a policy around this one, must hear of a hint that another attempt got.
         if let (Class::Transient | Class::Uncertain, Some(hinted)) =
             (failure.class, progress.hinted_class(now))

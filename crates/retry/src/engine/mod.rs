@@ -56,7 +56,23 @@ impl<G: Gates> Engine<G> {
     #[doc(hidden)]
     pub fn new(events: Emitter, plan: Plan, gates: G) -> Self {
         let account = Arc::new(Account::new(plan.budget().unwrap_or_default()));
-        let snapshot = Snapshot::new(plan, gates.clone(), events.clone(), account.clone());
+        Self::of(Snapshot::new(plan, gates, events, account))
+    }
+
+    /// An engine with another plan. If that makes no sense, it refuses every call.
+    pub(crate) fn with_same_budget(&self, events: Emitter, plan: Plan) -> Self {
+        let snapshot = |plan| Snapshot::new(plan, self.gates.clone(), events, self.account.clone());
+        Self::of(match plan.check() {
+            Ok(()) => {
+                plan.budget().into_iter().for_each(|budget| self.account.configure(budget));
+                snapshot(plan)
+            }
+            Err(error) => snapshot(Plan::default()).refusing(error.of(self.name())),
+        })
+    }
+
+    fn of(snapshot: Snapshot<G>) -> Self {
+        let Snapshot { gates, events, account, .. } = snapshot.clone();
         Self { current: PerThreadArc::new(snapshot), gates, events, account }
     }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use staunch_core::{
-    Deadline, Failure, Stop,
+    Class, Deadline, Failure, SettingError, Stop,
     events::{CallId, Emitter, What},
     gate::Now,
     internal::{earlier, later},
@@ -29,6 +29,8 @@ pub(super) struct Snapshot<G> {
     pub account: Arc<Account>,
     pub gates: G,
     pub events: Emitter,
+    /// The bad setting for which every call is refused.
+    pub fault: Option<SettingError>,
 }
 
 impl<G> Snapshot<G> {
@@ -42,9 +44,15 @@ impl<G> Snapshot<G> {
             account,
             gates,
             events,
+            fault: None,
         };
         snapshot.take_plan(plan);
         snapshot
+    }
+
+    /// A call with no time makes no attempt, so a healthy call need never look for `fault`.
+    pub(super) fn refusing(self, fault: SettingError) -> Self {
+        Self { timeout: Some(Duration::ZERO), fault: Some(fault), ..self }
     }
 
     pub(super) fn take_plan(&mut self, plan: Plan) {
@@ -119,8 +127,35 @@ impl<G, T, E> CallState<G, T, E> {
 
     /// Moves the call out, and leaves one that has not begun.
     pub(super) fn take(&mut self) -> Self {
-        let fresh = Self::new(self.settings.clone(), self.idempotent);
-        std::mem::replace(self, fresh)
+        std::mem::replace(self, self.another())
+    }
+
+    /// A new call with the same settings.
+    pub(crate) fn another<U, F>(&self) -> CallState<G, U, F> {
+        CallState::new(self.settings.clone(), self.idempotent)
+    }
+
+    /// Counts attempts that failed before the call began.
+    pub(crate) fn after_attempts(self, attempts: u32) -> Self {
+        Self { attempts, ..self }
+    }
+
+    /// How many attempts the call has, if they fail as `class`.
+    pub(crate) fn most_attempts(&self, class: Class) -> u32 {
+        self.settings.retry.as_ref().map_or(1, |retry| retry.attempts_for(class))
+    }
+
+    /// Begins the call, and gives the deadline for what it does between attempts.
+    pub(crate) fn deadline(&mut self) -> Deadline {
+        self.begin(&mut Now::default());
+        self.end().map_or_else(|| self.caller.clone(), |end| self.caller.until(end))
+    }
+
+    /// Gives what tells the budget that the service did answer the next attempt, though it failed.
+    pub(crate) fn proof(&self) -> impl FnOnce() + use<G, T, E> {
+        let account = self.settings.account.clone();
+        let mark = account.mark();
+        move || account.answered(mark)
     }
 
     /// A call whose clock starts now, and not at its first poll.

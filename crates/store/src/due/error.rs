@@ -25,8 +25,7 @@ pub struct WorkError {
 }
 
 impl WorkError {
-    /// For an error that has no class of its own, such as `anyhow::Error`. `failure` is a [`Class`]
-    /// or a [`Failure`].
+    /// For an error that has no class of its own. `failure` is a [`Class`] or a [`Failure`].
     pub fn new(failure: impl Into<Failure>, error: impl Into<BoxError>) -> Self {
         let failure = failure.into();
         Self { failure, kind: None, stop: None, answer: Some(failure.class), source: error.into() }

@@ -112,9 +112,26 @@ async fn shapes_with_lifetimes() {
     assert!(policy.limiter().call(|| policy.call(guarded)).await.is_err());
 }
 
+async fn other_shapes() -> Result<(), staunch::BoxError> {
+    use futures_util::{TryStreamExt, stream};
+    let (policy, name) = (Policy::standard("test"), String::from("ada"));
+    let boxed = || async { Ok::<&str, staunch::BoxError>(&name) };
+    staunch::retry().call(boxed).await.map_err(Error::boxed)?;
+    Retry::new().here().call(|| async { anyhow::Ok(&name) }).anyhow().await?;
+    let ready = || async { boxed().await.map(Some) };
+    policy.poll(Duration::from_secs(1)).call(ready).await.map_err(Error::boxed)?;
+    let open = |_| async { boxed().await.map(|_| stream::iter([Ok(1)])) };
+    policy.stream().resume(open).try_collect::<Vec<_>>().await.map_err(Error::boxed)?;
+    let token = staunch::Refresh::new(|| async { anyhow::Ok(1) });
+    policy.refreshing(&token).call(|_| boxed()).await.map_err(Error::boxed)?;
+    assert_eq!(policy.batch([1], |_| async { Ok(vec![boxed().await]) }).await.len(), 1);
+    Ok(())
+}
+
 #[tokio::test]
 async fn the_documented_call_shapes_work_inside_spawn() {
     tokio::spawn(policy_shapes()).await.unwrap().unwrap();
+    tokio::spawn(other_shapes()).await.unwrap().unwrap();
     tokio::spawn(shapes_with_lifetimes()).await.unwrap();
     tokio::spawn(idempotency_shapes()).await.unwrap().unwrap();
 }

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use staunch_core::{
+
+use super::headers::{REPLAYED, digits, grpc_error, retry_after, says};
+use crate::{
     Class, Failure,
     integrations::{EFFECT, GAVE_UP},
 };
 
-use crate::headers::{REPLAYED, digits, grpc_error, retry_after, says};
-
 /// The headers with which Stripe's servers, and OpenAI's and Anthropic's, overrule the status.
 const SHOULD_RETRY: [&str; 2] = ["stripe-should-retry", "x-should-retry"];
 
-/// `keyed` is whether the request had an idempotency key.
+/// The failure, if this is an error's status. `keyed` is whether the request had an idempotency key.
 #[inline]
-pub(crate) fn of_response(status: StatusCode, headers: &HeaderMap, keyed: bool) -> Option<Failure> {
+pub fn of_response(status: StatusCode, headers: &HeaderMap, keyed: bool) -> Option<Failure> {
     (status.as_u16() >= 400).then(|| of_error_status(status, headers, keyed))
 }
 
@@ -44,12 +44,13 @@ fn of_error_status(status: StatusCode, headers: &HeaderMap, keyed: bool) -> Fail
 }
 
 /// The failure, if these are the headers of a gRPC error.
-pub(crate) fn of_grpc_response(headers: &HeaderMap) -> Option<Failure> {
+pub fn of_grpc_response(headers: &HeaderMap) -> Option<Failure> {
     Some(of_grpc_code(grpc_error(headers)?, headers, false))
 }
 
+/// What a gRPC code means.
 /// `starts_over` is whether a retry repeats the reads that an ABORTED write was based on.
-pub(crate) fn of_grpc_code(code: u64, metadata: &HeaderMap, starts_over: bool) -> Failure {
+pub fn of_grpc_code(code: u64, metadata: &HeaderMap, starts_over: bool) -> Failure {
     const RESOURCE_EXHAUSTED: u64 = 8;
     const ABORTED: u64 = 10;
     const OUT_OF_RANGE: u64 = 11;
