@@ -204,6 +204,12 @@ async fn sample(pid: u32, customers: &Customers, redis: &RedisServer) -> [u64; 4
     ]
 }
 
+/// The index also holds steps and reconcilers' turns, which are left to expire.
+async fn pending_requests(redis: &RedisServer) -> usize {
+    let index: Vec<Vec<u8>> = redis.query(&["ZRANGE", "staunch:pending", "0", "-1"]).await;
+    index.iter().filter(|entry| entry.starts_with(b"staunch:idem:shop-order:")).count()
+}
+
 /// Prints each gauge's median in each quarter, and names those that grew after the first.
 fn growing(samples: &[[u64; 4]]) -> Vec<&'static str> {
     let mut growing = Vec::new();
@@ -306,6 +312,7 @@ async fn the_order_service_charges_once_and_levels_off() {
             }
         }
         let scrape = customers.scrape().await;
+        wait_until("a request to crash in", || async { pending_requests(&redis).await > 0 }).await;
         service.kill().await.unwrap();
         scrape
     };
@@ -324,10 +331,8 @@ async fn the_order_service_charges_once_and_levels_off() {
     let database = PgPool::connect(&postgres.url()).await.unwrap();
     // The leases of the old process must have ended, and the latest charges had time to land.
     sleep(Duration::from_secs(3)).await;
-    wait_until("every request to be settled", || async {
-        redis.query::<u64>(&["ZCARD", "staunch:pending"]).await == 0
-    })
-    .await;
+    wait_until("every request to be settled", || async { pending_requests(&redis).await == 0 })
+        .await;
 
     let mut counters: Vec<_> = scrape.lines().filter(|line| line.starts_with("staunch_")).collect();
     counters.sort_unstable();

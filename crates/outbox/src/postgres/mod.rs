@@ -91,9 +91,10 @@ impl Storage<Postgres> for Rows {
             Since::Time(time) => (Some(time - ROUNDING), None),
             Since::Ago(ago) => (None, Some(ago.as_secs_f64())),
         };
-        let due = self.query(include_str!("due.sql")).bind(claim.most as i64).bind(CLAIM_BYTES);
+        let due = self.query(include_str!("claim.sql")).bind(claim.most as i64).bind(CLAIM_BYTES);
+        let due = due.bind(FORMAT).bind(time).bind(ago);
         let mut tx = self.begin(durable).await?;
-        let due = tx.fetch(due.bind(FORMAT).bind(time).bind(ago)).await?;
+        let due = tx.fetch(due.bind(claim.owner.0).bind(claim.lease.as_secs_f64())).await?;
 
         let (mut claimed, mut behind) = (Claimed::default(), Vec::<i64>::new());
         for row in &due {
@@ -109,10 +110,6 @@ impl Storage<Postgres> for Rows {
         }
         if !behind.is_empty() {
             tx.fetch(query(include_str!("step_behind.sql")).bind(behind)).await?;
-        }
-        if !claimed.rows.is_empty() {
-            let hold = query(include_str!("hold.sql")).bind(column(&claimed.rows, |row| row.id));
-            tx.fetch(hold.bind(claim.owner.0).bind(claim.lease.as_secs_f64())).await?;
         }
         claimed.unconfirmed = confirm(tx.commit()).await;
         Ok(claimed)

@@ -14,6 +14,8 @@ use crate::background;
 
 /// Lets jobs gather when they come steadily, so that each claim carries many.
 const GATHER: Duration = Duration::from_millis(5);
+/// A wake can come just before its commit, which is often quicker than the timer's one millisecond.
+const LOOKS_AFTER_WAKE: u32 = 3;
 /// The pause after a failure of the store doubles from the first of these to the second.
 const AFTER_FAILURE: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
@@ -86,7 +88,8 @@ impl Worker {
     {
         let has_shut_down = background::watch_for_shutdown();
         let claim = |places| background::spawn(claim(places)).map(|it| it.ok().flatten());
-        let (mut pause, mut answered_at) = (self.pace.first_pause, Instant::now());
+        let busy = Rest { pause: self.pace.first_pause, after_looks: 0 };
+        let (mut rest, mut answered_at) = (busy, Instant::now());
         while let places = self.ready().await
             && !has_shut_down()
         {
@@ -104,14 +107,14 @@ impl Worker {
                 continue;
             };
             answered_at = Instant::now();
-            pause = match found {
-                Found { has_more: true, .. } => self.pace.first_pause,
+            rest = match found {
+                Found { has_more: true, .. } => busy,
                 Found { jobs: 2.., .. } => {
                     sleep(GATHER).await;
-                    self.pace.first_pause
+                    busy
                 }
-                Found { jobs: 1, .. } => self.rest(self.pace.first_pause).await,
-                Found { .. } => self.rest(pause).await,
+                Found { jobs: 1, .. } => self.rest(busy).await,
+                Found { .. } => self.rest(rest).await,
             };
         }
     }
@@ -128,13 +131,23 @@ impl Worker {
         }
     }
 
-    /// Waits for `pause` or a wake, and gives the next pause.
-    async fn rest(&self, pause: Duration) -> Duration {
+    /// Waits for the pause or a wake, and gives the next rest.
+    async fn rest(&self, Rest { pause, after_looks }: Rest) -> Rest {
+        if let Some(after_looks) = after_looks.checked_sub(1) {
+            return Rest { pause, after_looks };
+        }
         match timeout(jittered(pause), self.wake.notified()).await {
-            Ok(()) => self.pace.first_pause,
-            Err(_) => (pause + pause / 2).min(self.pace.longest_pause),
+            Ok(()) => Rest { pause: self.pace.first_pause, after_looks: LOOKS_AFTER_WAKE },
+            Err(_) => Rest { pause: (pause + pause / 2).min(self.pace.longest_pause), after_looks },
         }
     }
+}
+
+/// What follows a claim that finds nothing: more looks at once, and then a pause.
+#[derive(Clone, Copy)]
+struct Rest {
+    pause: Duration,
+    after_looks: u32,
 }
 
 fn jittered(pause: Duration) -> Duration {

@@ -304,15 +304,17 @@ mod postgres {
         let (pool, outbox, receiver, _server) = open().await;
         let breaker = staunch_breaker::Breaker::new().consecutive_failures(3).min_span(ms(0));
         let policy = Policy::builder("test").breaker(breaker.open_for(ms(300))).build().unwrap();
-        send(&pool, &outbox, &Vec::from_iter((0..10).map(|it| (it, None)))).await;
+        send(&pool, &outbox, &Vec::from_iter((0..3).map(|it| (it, None)))).await;
         let answer = |message, _| Some(Class::Uncertain).filter(|_| message < 10);
         spawn(receiver.courier(&outbox, &policy, answer).idempotent());
         wait_until("every bad one's second try", || async {
-            (0..10).all(|it| receiver.count(it) > 1)
+            (0..3).all(|it| receiver.count(it) > 1)
         })
         .await;
+        sleep(ms(100)).await;
+        assert_eq!(policy.circuit().state(), staunch_breaker::State::HalfOpen);
         send(&pool, &outbox, &Vec::from_iter((10..30).map(|it| (it, None)))).await;
-        until_counts(&outbox, [10, 0, 0]).await;
+        until_counts(&outbox, [3, 0, 0]).await;
     }
 
     #[tokio::test]
