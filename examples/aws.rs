@@ -19,7 +19,8 @@ use tokio::net::TcpListener;
 /// It serves every AWS service, since all share `SdkError`.
 fn class<E: ProvideErrorMetadata + std::error::Error + 'static>(error: &SdkError<E>) -> Class {
     // Most services throttle with a 400, so only the code tells.
-    const THROTTLED: [&str; 5] = ["Throttl", "TooManyRequests", "SlowDown", "RequestLimitExceeded", "ThroughputExceeded"];
+    const THROTTLED: [&str; 5] =
+        ["Throttl", "TooManyRequests", "SlowDown", "RequestLimitExceeded", "ThroughputExceeded"];
     let code = error.code().unwrap_or_default();
     match error {
         SdkError::ConstructionFailure(_) => Class::Permanent,
@@ -43,7 +44,8 @@ fn client(address: SocketAddr, retries: RetryConfig) -> Client {
 async fn main() -> anyhow::Result<()> {
     let address = pretend_sqs().await?;
     let (sqs, policy) = (client(address, RetryConfig::disabled()), Policy::standard("sqs"));
-    let send = |sqs: &Client, queue| sqs.send_message().queue_url(queue).message_body("paid").send();
+    let send =
+        |sqs: &Client, queue| sqs.send_message().queue_url(queue).message_body("paid").send();
 
     policy.classify_err(class).call(|| send(&sqs, "throttled-once")).await?;
     println!("A throttled message was sent again.");
@@ -52,12 +54,17 @@ async fn main() -> anyhow::Result<()> {
     println!("One for a missing queue was not.");
 
     let check = |retries: RetryConfig| {
-        let send = move |trial: staunch::testing::Trial| send(&client(trial.address, retries.clone()), "orders");
+        let send = move |trial: staunch::testing::Trial| {
+            send(&client(trial.address, retries.clone()), "orders")
+        };
         let check = ClassCheck::new(address).classify(ByError(class));
-        check.patience(std::time::Duration::from_secs(2)).run(send, || async { QUEUED.load(SeqCst) })
+        check
+            .patience(std::time::Duration::from_secs(2))
+            .run(send, || async { QUEUED.load(SeqCst) })
     };
     println!("`class` was true through {} faults.", check(RetryConfig::disabled()).await?);
-    let doubled = check(RetryConfig::standard().with_initial_backoff(std::time::Duration::ZERO)).await;
+    let doubled =
+        check(RetryConfig::standard().with_initial_backoff(std::time::Duration::ZERO)).await;
     println!("With the SDK's retries on: {}.", doubled.expect_err("the SDK sends again"));
     Ok(())
 }

@@ -44,10 +44,15 @@ async fn complete(http: &Client, api: SocketAddr, prompt: &str) -> Result<Value,
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (api, http) = (pretend_api().await?, Client::builder().report_redirects().no_proxy().build()?);
+    let (api, http) =
+        (pretend_api().await?, Client::builder().report_redirects().no_proxy().build()?);
     // A completion takes longer than the standard 10 s. It is billed, so it is not `idempotent()`.
     let minutes = |count: u64| Duration::from_secs(60 * count);
-    let policy = Policy::builder("llm").timeout(minutes(5)).attempt_timeout(minutes(2)).standard().build()?;
+    let policy = Policy::builder("llm")
+        .timeout(minutes(5))
+        .attempt_timeout(minutes(2))
+        .standard()
+        .build()?;
 
     let answer = policy.call(|| complete(&http, api, "busy")).await?;
     println!("After waiting as it was told to: {}", answer["output_text"]);
@@ -56,7 +61,8 @@ async fn main() -> anyhow::Result<()> {
     anyhow::ensure!(REQUESTS.load(SeqCst) == 3);
     println!("With no credit, it asked only once.");
 
-    let check = ClassCheck::new(api).run(|trial| complete(&http, trial.address, "hello"), || async { BILLED.load(SeqCst) });
+    let check = ClassCheck::new(api)
+        .run(|trial| complete(&http, trial.address, "hello"), || async { BILLED.load(SeqCst) });
     println!("The classes were true through {} faults.", check.await?);
     Ok(())
 }
@@ -78,7 +84,8 @@ async fn pretend_api() -> anyhow::Result<SocketAddr> {
         Err((StatusCode::TOO_MANY_REQUESTS, [("retry-after-ms", "200")], body))
     }
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let (address, router) = (listener.local_addr()?, Router::new().route("/v1/responses", post(respond)));
+    let (address, router) =
+        (listener.local_addr()?, Router::new().route("/v1/responses", post(respond)));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(address)
 }

@@ -36,7 +36,8 @@ impl<T, E: StdError + 'static> Classifier<T, E> for ByCauses {
 
 /// What `error` means, as [`ByCauses`] sees it.
 pub fn failure(error: Cause<'_>) -> Failure {
-    let Some((depth, known)) = causes(error).enumerate().find_map(|(at, it)| Some((at, known(it)?)))
+    let Some((depth, known)) =
+        causes(error).enumerate().find_map(|(at, it)| Some((at, known(it)?)))
     else {
         return Failure::from(Class::Uncertain).local();
     };

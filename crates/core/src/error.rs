@@ -231,29 +231,27 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
 }
 
 /// Its source is the call's own error, if it has one, though that is part of its text too.
-impl<E: StandardError> StdError for Error<E> {
+impl<E: StdErrorElseUseIntoAnyhowOrBoxed> StdError for Error<E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         Some(match self {
-            Self::Failed { error, .. } | Self::Stopped { last: Some(error), .. } => error.as_source(),
+            Self::Failed { error, .. } | Self::Stopped { last: Some(error), .. } => {
+                error.as_source()
+            }
             Self::Stopped { cause: Some(cause), .. } => &***cause,
             Self::Stopped { reason, .. } => reason,
         })
     }
 }
 
-/// Any `std::error::Error`. It has a name of its own so that the compiler can give advice.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` is not a standard error, so staunch's error around it is not one either",
-    note = "to get an `anyhow::Error`, put `.anyhow()` before `.await`, or write `.map_err(|error| error.into_anyhow())`",
-    note = "to get any other error, write `.map_err(|error| error.boxed())`"
-)]
-pub trait StandardError: StdError + 'static {
+/// Any `std::error::Error`. Its name is advice, since a `?` that fails to compile shows nothing else:
+/// for anyhow's error use `Error::into_anyhow`, and for a boxed one [`Error::boxed`].
+pub trait StdErrorElseUseIntoAnyhowOrBoxed: StdError + 'static {
     /// This error as the source of another. A [`Boxed`] one gives what is inside.
     fn as_source(&self) -> &(dyn StdError + 'static);
 }
 
 #[diagnostic::do_not_recommend]
-impl<E: StdError + 'static> StandardError for E {
+impl<E: StdError + 'static> StdErrorElseUseIntoAnyhowOrBoxed for E {
     fn as_source(&self) -> &(dyn StdError + 'static) {
         match (self as &dyn StdError).downcast_ref() {
             Some(Boxed(inner)) => &**inner,

@@ -31,7 +31,7 @@ pub use causes::ByCauses;
 pub use class::{Class, Classify, Failure, Kind};
 pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;
-pub use error::{BoxError, Boxed, Error, StandardError};
+pub use error::{BoxError, Boxed, Error, StdErrorElseUseIntoAnyhowOrBoxed};
 #[cfg(feature = "anyhow")]
 pub use integrations::anyhow::Summary;
 #[cfg(feature = "http")]

@@ -64,7 +64,12 @@ fn derive(input: DeriveInput) -> Result<TokenStream> {
             });
             arms.collect::<Result<_>>()?
         }
-        _ => return Err(Error::new(name.span(), "use a struct, or put a class on each variant of an enum")),
+        _ => {
+            return Err(Error::new(
+                name.span(),
+                "use a struct, or put a class on each variant of an enum",
+            ));
+        }
     };
     if generics.type_params().next().is_some() {
         for (inner, bound) in arms.iter().filter_map(|arm| arm.bound.as_ref()) {
@@ -104,8 +109,15 @@ struct Arm<'a> {
 }
 
 impl<'a> Arm<'a> {
-    fn new(path: TokenStream, name: &Ident, attrs: &[Attribute], fields: &'a Fields) -> Result<Self> {
-        let choose = |at: &Ident, problem| Error::new(at.span(), format!("{problem}. Choose one:\n{CHOICES}"));
+    fn new(
+        path: TokenStream,
+        name: &Ident,
+        attrs: &[Attribute],
+        fields: &'a Fields,
+    ) -> Result<Self> {
+        let choose = |at: &Ident, problem| {
+            Error::new(at.span(), format!("{problem}. Choose one:\n{CHOICES}"))
+        };
         let class = word(attrs)?.ok_or_else(|| choose(name, format!("`{name}` has no class")))?;
         let (hint, text) = (hint(fields)?, name.to_string());
         let named = quote!(::core::option::Option::Some(::staunch::Kind::Named(#text)));
@@ -121,7 +133,10 @@ impl<'a> Arm<'a> {
             "throttled" => quote!(Throttled #retry_after),
             "overloaded" => quote!(Overloaded #retry_after),
             _ if hint.is_some() => {
-                return Err(Error::new(class.span(), "only `throttled` and `overloaded` have a `retry_after`"));
+                return Err(Error::new(
+                    class.span(),
+                    "only `throttled` and `overloaded` have a `retry_after`",
+                ));
             }
             "transient" => quote!(Transient),
             "uncertain" => quote!(Uncertain),
@@ -133,7 +148,10 @@ impl<'a> Arm<'a> {
                     Error::new(class.span(), "this needs one field, or one marked `#[source]`")
                 })?;
                 let (by, bound) = match word {
-                    "forward" => (quote_spanned!(ty.span()=> <#ty as ::staunch::Classify>), quote!(::staunch::Classify)),
+                    "forward" => (
+                        quote_spanned!(ty.span()=> <#ty as ::staunch::Classify>),
+                        quote!(::staunch::Classify),
+                    ),
                     _ => (quote!(::staunch::causes), quote!(::std::error::Error + 'static)),
                 };
                 return Ok(Self {
@@ -165,7 +183,10 @@ fn hint(fields: &Fields) -> Result<Option<Member>> {
         match word(&field.attrs)? {
             Some(word) if word == "retry_after" && hint.is_none() => hint = Some(member),
             Some(word) => {
-                return Err(Error::new(word.span(), "only `retry_after` goes on a field, and only on one"));
+                return Err(Error::new(
+                    word.span(),
+                    "only `retry_after` goes on a field, and only on one",
+                ));
             }
             None => {}
         }
@@ -174,9 +195,12 @@ fn hint(fields: &Fields) -> Result<Option<Member>> {
 }
 
 fn inner_error(fields: &Fields) -> Option<(Member, &Field)> {
-    let is_marked = |attr: &Attribute| attr.path().is_ident("source") || attr.path().is_ident("from");
+    let is_marked =
+        |attr: &Attribute| attr.path().is_ident("source") || attr.path().is_ident("from");
     let all = || fields.members().zip(fields);
     all().find(|(_, field)| field.attrs.iter().any(is_marked)).or_else(|| {
-        all().find(|(_, field)| fields.len() == 1 || field.ident.as_ref().is_some_and(|it| it == "source"))
+        all().find(|(_, field)| {
+            fields.len() == 1 || field.ident.as_ref().is_some_and(|it| it == "source")
+        })
     })
 }

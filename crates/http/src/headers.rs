@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use http::HeaderName;
-pub(crate) use staunch_core::integrations::client::headers::{digits, says};
 #[cfg(feature = "server")]
 pub(crate) use staunch_core::integrations::client::headers::grpc_error;
 pub use staunch_core::integrations::client::headers::{REPLAYED, retry_after};
+pub(crate) use staunch_core::integrations::client::headers::{digits, says};
 
 /// Names one operation, so that a repeat of its request has no second effect.
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
@@ -70,4 +70,3 @@ fn unquote(quoted: &[u8]) -> Option<String> {
         });
     }
 }
-

@@ -5,7 +5,8 @@ use std::error::Error as StdError;
 use std::fmt;
 
 use staunch_core::{
-    BoxError, Boxed, Class, Classify, Failure, KeyRefusal, Kind, SettingError, StandardError, Stop,
+    BoxError, Boxed, Class, Classify, Failure, KeyRefusal, Kind, SettingError,
+    StdErrorElseUseIntoAnyhowOrBoxed, Stop,
 };
 
 use crate::codec::CodecError;
@@ -183,7 +184,7 @@ impl<E: fmt::Display> fmt::Display for Error<E> {
 }
 
 /// Its source is the work's own error, if it has one, though that is part of its text too.
-impl<E: StandardError> StdError for Error<E> {
+impl<E: StdErrorElseUseIntoAnyhowOrBoxed> StdError for Error<E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         match self {
             Self::Failed { error, .. } => Some(error.as_source()),

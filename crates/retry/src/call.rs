@@ -8,8 +8,7 @@ use std::{
 };
 
 use staunch_core::{
-    ByClass, ByError, Class, Classifier, Classify, Error, WithText, events::Emitter,
-    gate::Now,
+    ByClass, ByError, Class, Classifier, Classify, Error, WithText, events::Emitter, gate::Now,
 };
 
 use crate::{

@@ -1,6 +1,9 @@
 //! Retry with nothing to build or hold. Each place in the code has a budget of its own.
 
-use std::{panic::Location, sync::{Arc, LazyLock, OnceLock}};
+use std::{
+    panic::Location,
+    sync::{Arc, LazyLock, OnceLock},
+};
 
 use staunch_core::{Idle, Keyed};
 use tokio::runtime::{self, Handle};

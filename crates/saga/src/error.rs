@@ -56,8 +56,10 @@ pub enum Error {
         source: Option<BoxError>,
     },
     /// The saga is neither done nor undone, and stays so until it is resumed.
-    #[error("the saga is parked, because {reason}, and some of it may have taken effect; deal with \
-         that, then call `resume`")]
+    #[error(
+        "the saga is parked, because {reason}, and some of it may have taken effect; deal with \
+         that, then call `resume`"
+    )]
     #[non_exhaustive]
     Parked {
         /// Why.

@@ -45,15 +45,15 @@
 pub use staunch_breaker::{self as breaker, Breaker, BreakerLayer, Circuit};
 #[cfg(feature = "cache")]
 pub use staunch_cache as cache;
+#[cfg(feature = "anyhow")]
+pub use staunch_core::Summary;
 #[cfg(feature = "testing")]
 pub use staunch_core::testing;
 pub use staunch_core::{
-    BoxError, Boxed, ByCauses, StandardError, causes, ByClass, ByError, CancellationToken, Class, Classifier, Classify, Deadline,
-    Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer, SettingError, Stop,
-    WithText, deadline, events, gate,
+    BoxError, Boxed, ByCauses, ByClass, ByError, CancellationToken, Class, Classifier, Classify,
+    Deadline, Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer,
+    SettingError, StdErrorElseUseIntoAnyhowOrBoxed, Stop, WithText, causes, deadline, events, gate,
 };
-#[cfg(feature = "anyhow")]
-pub use staunch_core::Summary;
 #[cfg(feature = "derive")]
 pub use staunch_derive::Classify;
 #[cfg(any(feature = "http", feature = "reqwest"))]
@@ -76,8 +76,8 @@ pub use staunch_policy::{
 pub use staunch_redis as redis;
 #[cfg(feature = "retry")]
 pub use staunch_retry::{
-    self as retry, ItemOutcome, Refresh, one_off as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, Jitter, Retrier, Retry,
-    RetryLayer, Rule, TimeoutLayer,
+    self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, ItemOutcome, Jitter, Refresh,
+    Retrier, Retry, RetryLayer, Rule, TimeoutLayer, one_off as retry,
 };
 #[cfg(feature = "saga")]
 pub use staunch_saga as saga;

@@ -1,9 +1,8 @@
-//? `anyhow::Error` is not a standard error
-//? put `.anyhow()` before `.await`
+//? `anyhow::Error: StdErrorElseUseIntoAnyhowOrBoxed` is not satisfied
 
 pub async fn call(policy: staunch::Policy) -> anyhow::Result<()> {
-    let call = policy.call(|| async { anyhow::Ok(()) });
+    let result = policy.call(|| async { anyhow::Ok(()) }).await;
     #[cfg(feature = "fixed")]
-    let call = call.anyhow();
-    Ok(call.await?)
+    let result = result.map_err(|error| error.into_anyhow());
+    Ok(result?)
 }

@@ -1,4 +1,4 @@
-//? write `.map_err(|error| error.boxed())`
+//? StdErrorElseUseIntoAnyhowOrBoxed
 
 pub async fn call(policy: staunch::Policy) -> Result<(), staunch::BoxError> {
     let result = policy.call(|| async { Ok::<_, staunch::BoxError>(()) }).await;

@@ -18,9 +18,8 @@ use tokio::{
 };
 
 /// The file is this, over and over. Its length is prime, so no slip of an offset goes unseen.
-static BLOCK: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    StdRng::seed_from_u64(1).random_iter().take(1_000_003).collect()
-});
+static BLOCK: LazyLock<Vec<u8>> =
+    LazyLock::new(|| StdRng::seed_from_u64(1).random_iter().take(1_000_003).collect());
 
 /// Up to `most` bytes of the file, from `offset`.
 fn piece(offset: u64, most: u64) -> &'static [u8] {
@@ -48,7 +47,8 @@ async fn serve(mut reply: impl FnMut(Option<u64>) -> Reply + Send + 'static) -> 
             let (mut socket, mut request) = (BufReader::new(socket), String::new());
             while socket.read_line(&mut request).await.unwrap() > 2 {}
             let range = request.lines().find_map(|line| line.strip_prefix("range: bytes="));
-            let (head, mut bytes) = reply(range.map(|it| it.trim_end_matches('-').parse().unwrap()));
+            let (head, mut bytes) =
+                reply(range.map(|it| it.trim_end_matches('-').parse().unwrap()));
             requests.lock().unwrap().push(request);
             let head = format!("HTTP/1.1 {head}\nconnection: close\n\n").replace('\n', "\r\n");
             socket.write_all(head.as_bytes()).await.unwrap();
@@ -69,7 +69,9 @@ fn whole(length: u64, version: &str) -> String {
 
 fn part(from: u64, until: u64, length: u64, version: &str) -> String {
     let (count, last) = (until - from, until - 1);
-    format!("206 Partial\ncontent-length: {count}\ncontent-range: bytes {from}-{last}/{length}\n{version}")
+    format!(
+        "206 Partial\ncontent-length: {count}\ncontent-range: bytes {from}-{last}/{length}\n{version}"
+    )
 }
 
 /// Checks each byte, and gives their number.
@@ -91,12 +93,15 @@ const V1: &str = "etag: \"1\"";
 #[tokio::test]
 async fn a_gibibyte_through_a_hundred_cuts_arrives_identical_in_little_memory() {
     const LENGTH: u64 = 1 << 30;
-    let mut cuts = Vec::from_iter(StdRng::seed_from_u64(2).random_iter::<u64>().map(|it| it % LENGTH).take(100));
+    let mut cuts = Vec::from_iter(
+        StdRng::seed_from_u64(2).random_iter::<u64>().map(|it| it % LENGTH).take(100),
+    );
     cuts.sort_by(|one, other| other.cmp(one));
     let server = serve(move |from| {
         let head = from.map_or(whole(LENGTH, V1), |from| part(from, LENGTH, LENGTH, V1));
         (head, from.unwrap_or(0)..cuts.pop().unwrap_or(LENGTH))
-    }).await;
+    })
+    .await;
     assert_eq!(download(&server).await.unwrap(), LENGTH);
     let (requests, again) = (server.requests.lock().unwrap(), server.sent.load(SeqCst) - LENGTH);
     assert!(requests.len() == 101 && requests[1..].iter().all(|it| it.contains("if-range: \"1\"")));
@@ -110,12 +115,17 @@ async fn a_gibibyte_through_a_hundred_cuts_arrives_identical_in_little_memory() 
 }
 
 /// A file of 1,000 bytes, which is cut off after 400. `rest` answers the later requests.
-async fn cut_then(version: &'static str, rest: impl Fn(u64) -> Reply + Send + 'static) -> Result<u64, Error<DownloadError>> {
+async fn cut_then(
+    version: &'static str,
+    rest: impl Fn(u64) -> Reply + Send + 'static,
+) -> Result<u64, Error<DownloadError>> {
     download(&serve(move |from| from.map_or((whole(1000, version), 0..400), &rest)).await).await
 }
 
-const OLD: &str = "last-modified: Mon, 01 Jan 2024 00:00:00 GMT\ndate: Mon, 01 Jan 2024 09:00:00 GMT";
-const FRESH: &str = "last-modified: Mon, 01 Jan 2024 09:00:00 GMT\ndate: Mon, 01 Jan 2024 09:00:00 GMT";
+const OLD: &str =
+    "last-modified: Mon, 01 Jan 2024 00:00:00 GMT\ndate: Mon, 01 Jan 2024 09:00:00 GMT";
+const FRESH: &str =
+    "last-modified: Mon, 01 Jan 2024 09:00:00 GMT\ndate: Mon, 01 Jan 2024 09:00:00 GMT";
 
 #[tokio::test]
 async fn it_copes_with_each_way_in_which_a_server_may_answer_a_range() {
@@ -123,7 +133,9 @@ async fn it_copes_with_each_way_in_which_a_server_may_answer_a_range() {
         let exact = cut_then(version, move |from| (part(from, 1000, 1000, version), from..1000));
         let no_ranges = cut_then(version, move |_| (whole(1000, version), 0..1000));
         let earlier = cut_then(version, move |_| (part(256, 1000, 1000, version), 256..1000));
-        let short = cut_then(version, move |from| (part(from, from + 100, 1000, version), from..from + 100));
+        let short = cut_then(version, move |from| {
+            (part(from, from + 100, 1000, version), from..from + 100)
+        });
         for outcome in <[_; 4]>::from(tokio::join!(exact, no_ranges, earlier, short)) {
             assert_eq!(outcome.unwrap(), 1000);
         }
@@ -157,7 +169,8 @@ async fn what_cannot_be_resumed_safely_is_an_error() {
 
     let (server, http) = (serve(|_| panic!("it must not ask")).await, Client::new());
     for request in [http.post(&server.url), http.get(&server.url).header("range", "bytes=5-")] {
-        let error = Policy::standard("test").stream().download(request).try_next().await.unwrap_err();
+        let error =
+            Policy::standard("test").stream().download(request).try_next().await.unwrap_err();
         assert!(matches!(error.last(), Some(DownloadError::Unfit)), "{error}");
     }
 }

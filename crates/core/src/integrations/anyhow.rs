@@ -35,8 +35,12 @@ impl<E: Into<anyhow::Error>> Error<E> {
     /// ```
     pub fn into_anyhow(self) -> anyhow::Error {
         let (last, summary) = match self {
-            Self::Failed { error, failure } if !failure.may_have_taken_effect => return error.into(),
-            Self::Failed { error, failure } => (Some(error), Summary { reason: None, failure, cause: None }),
+            Self::Failed { error, failure } if !failure.may_have_taken_effect => {
+                return error.into();
+            }
+            Self::Failed { error, failure } => {
+                (Some(error), Summary { reason: None, failure, cause: None })
+            }
             Self::Stopped { reason, last, failure, cause } => {
                 (last, Summary { reason: Some(reason), failure, cause })
             }

@@ -153,7 +153,9 @@ impl Problem {
                 KeyRefusal::Store if failure.may_have_taken_effect => (S::BAD_GATEWAY, None),
                 KeyRefusal::Store => (S::SERVICE_UNAVAILABLE, soon),
             },
-            Some(Stop::DeadlineExceeded | Stop::AttemptTimedOut | Stop::NotReady) => (S::GATEWAY_TIMEOUT, None),
+            Some(Stop::DeadlineExceeded | Stop::AttemptTimedOut | Stop::NotReady) => {
+                (S::GATEWAY_TIMEOUT, None)
+            }
             Some(Stop::Misconfigured) => (S::INTERNAL_SERVER_ERROR, None),
             // A 429, or a 503 with a hint, would tell the client that nothing happened.
             _ if failure.may_have_taken_effect => (S::BAD_GATEWAY, None),

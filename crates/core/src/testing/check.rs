@@ -7,8 +7,13 @@ use tokio::time::{sleep, timeout};
 use super::proxy::{Harm, Plan, Proxy};
 use crate::{ByClass, Class, Classifier, Failure, NestedCalls};
 
-const HARMS: [Harm; 5] =
-    [Harm::Cut { tenths: 0 }, Harm::Cut { tenths: 5 }, Harm::Cut { tenths: 9 }, Harm::Reset, Harm::Silence];
+const HARMS: [Harm; 5] = [
+    Harm::Cut { tenths: 0 },
+    Harm::Cut { tenths: 5 },
+    Harm::Cut { tenths: 9 },
+    Harm::Reset,
+    Harm::Silence,
+];
 const MOST_MESSAGES: usize = 200;
 /// How long a run with no fault may take.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -87,7 +92,12 @@ pub enum CheckError {
 impl ClassCheck {
     /// `server` is your test's own, and nothing else may be having effects on it.
     pub fn new(server: SocketAddr) -> Self {
-        Self { server, classifier: ByClass, idempotent: false, patience: Duration::from_millis(500) }
+        Self {
+            server,
+            classifier: ByClass,
+            idempotent: false,
+            patience: Duration::from_millis(500),
+        }
     }
 }
 
@@ -184,7 +194,13 @@ where
         }
     }
 
-    async fn repeat(&mut self, trial: Trial, before: u64, whole: u64, fault: String) -> Result<(), CheckError> {
+    async fn repeat(
+        &mut self,
+        trial: Trial,
+        before: u64,
+        whole: u64,
+        fault: String,
+    ) -> Result<(), CheckError> {
         if self.check.idempotent {
             self.attempt(trial, self.check.patience).await;
             if self.effects_since(before).await > whole {
@@ -196,7 +212,8 @@ where
 
     /// The failure as a policy would see it.
     async fn attempt(&mut self, trial: Trial, limit: Duration) -> Option<Failure> {
-        let Ok((result, nested)) = timeout(limit, NestedCalls::contain(async { (self.work)(trial).await })).await
+        let Ok((result, nested)) =
+            timeout(limit, NestedCalls::contain(async { (self.work)(trial).await })).await
         else {
             return Some(Class::Uncertain.into());
         };

@@ -78,7 +78,12 @@ struct State {
 impl Proxy {
     pub async fn start(server: SocketAddr, plan: Plan) -> io::Result<Self> {
         let state = State { plan, connections: 0, messages: 0, is_down: false, hit: None };
-        let shared = Arc::new(Shared { server, state: state.into(), changed: Notify::new(), obeyed: Notify::new() });
+        let shared = Arc::new(Shared {
+            server,
+            state: state.into(),
+            changed: Notify::new(),
+            obeyed: Notify::new(),
+        });
         let socket = bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let (address, mut task) = (socket.local_addr()?, JoinSet::new());
         let serving = shared.clone();

@@ -39,7 +39,8 @@ impl<G: Gates<Pass: Send> + 'static> Download for Streaming<G> {
         request: RequestBuilder,
     ) -> impl Stream<Item = Result<Bytes, Error<DownloadError>>> + Send + Unpin + 'static {
         let first = Arc::new(Mutex::new(None));
-        let open = move |end: Option<u64>| open(request.try_clone(), first.clone(), end.unwrap_or(0));
+        let open =
+            move |end: Option<u64>| open(request.try_clone(), first.clone(), end.unwrap_or(0));
         self.resume_by(|(_, end): &(Bytes, u64)| *end, open).map_ok(|(chunk, _)| chunk)
     }
 }
@@ -58,7 +59,9 @@ pub enum DownloadError {
     #[error("the file changed during the download")]
     Changed,
     /// The download was cut off, and there is no telling whether the file has changed since.
-    #[error("the download cannot be resumed, as the file has no strong ETag and no settled Last-Modified")]
+    #[error(
+        "the download cannot be resumed, as the file has no strong ETag and no settled Last-Modified"
+    )]
     NoVersion,
     /// The server sent another range than the one that was asked for.
     #[error("the server sent the wrong part of the file")]
@@ -106,7 +109,8 @@ struct File {
 
 impl File {
     fn of(headers: &HeaderMap, length: Option<u64>) -> Self {
-        let [etag, modified] = [header::ETAG, header::LAST_MODIFIED].map(|name| headers.get(name).cloned());
+        let [etag, modified] =
+            [header::ETAG, header::LAST_MODIFIED].map(|name| headers.get(name).cloned());
         let time = |name| httpdate::parse_http_date(headers.get(name)?.to_str().ok()?).ok();
         // A file that was written in this very second can change again under the same date.
         let is_settled = time(header::LAST_MODIFIED)
@@ -145,7 +149,10 @@ async fn open(
         return Err(DownloadError::Unfit);
     }
     // Offsets count the bytes that are sent, so the client must not be unpacking them.
-    request.headers_mut().entry(header::ACCEPT_ENCODING).or_insert(HeaderValue::from_static("identity"));
+    request
+        .headers_mut()
+        .entry(header::ACCEPT_ENCODING)
+        .or_insert(HeaderValue::from_static("identity"));
     let request = RequestBuilder::from_parts(client, request);
     let known = first.lock().clone().filter(|_| from > 0);
     let body = match known {
@@ -171,12 +178,17 @@ async fn rest(request: RequestBuilder, file: &File, from: u64) -> Result<Body, D
     let (start, length) = content_range(response.headers());
     let is_whole = match response.status() {
         // The cut came just after the last byte of a file whose length was not given.
-        StatusCode::RANGE_NOT_SATISFIABLE if length == Some(from) && file.length.is_none() => return Ok(nothing),
-        StatusCode::RANGE_NOT_SATISFIABLE | StatusCode::PRECONDITION_FAILED => return Err(DownloadError::Changed),
+        StatusCode::RANGE_NOT_SATISFIABLE if length == Some(from) && file.length.is_none() => {
+            return Ok(nothing);
+        }
+        StatusCode::RANGE_NOT_SATISFIABLE | StatusCode::PRECONDITION_FAILED => {
+            return Err(DownloadError::Changed);
+        }
         status => status != StatusCode::PARTIAL_CONTENT,
     };
     let response = response.require_success()?;
-    let (start, length) = if is_whole { (Some(0), response.content_length()) } else { (start, length) };
+    let (start, length) =
+        if is_whole { (Some(0), response.content_length()) } else { (start, length) };
     let at = start.filter(|start| *start <= from).ok_or(DownloadError::WrongRange)?;
     let now = File::of(response.headers(), length);
     // The whole of the same version comes from a server that has no ranges.

@@ -72,4 +72,3 @@ impl RequireSuccess for Response {
         }
     }
 }
-

@@ -20,10 +20,10 @@ pub use classify::{HttpError, Responses};
 pub use download::{Download, DownloadError};
 #[cfg(feature = "reqwest")]
 pub use extensions::{ReportRedirects, RequireSuccess};
-#[cfg(feature = "reqwest")]
-pub use staunch_core::integrations::client::reqwest::RequestError;
 use http::HeaderValue;
 pub use message::{Copies, HttpRequest, HttpResponse};
+#[cfg(feature = "reqwest")]
+pub use staunch_core::integrations::client::reqwest::RequestError;
 use staunch_core::{Deadline, Error, Keyed, NestedCalls, integrations::EFFECT};
 use staunch_policy::{Policy, PolicyFuture};
 use staunch_retry::layer::{CopiedBy, Requests};

@@ -3,7 +3,7 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use staunch_core::{
-    Class, Classifier, Classify, Error, Failure, Kind, NestedCalls, Stop, ByClass, nested::Sign,
+    ByClass, Class, Classifier, Classify, Error, Failure, Kind, NestedCalls, Stop, nested::Sign,
 };
 
 use super::may_try_again;
@@ -73,7 +73,8 @@ impl<'a, G: Gates, C> Call<'a, G, C> {
         let Self { engine, classifier, idempotent } = self;
         let unsent = |(index, item)| Pending { index, item, last: None, in_doubt: false };
         let pending = Vec::from_iter(items.into_iter().enumerate().map(unsent));
-        let mut batch = Batch { pending, ended: Vec::new(), classifier, idempotent, is_unanswered: false };
+        let mut batch =
+            Batch { pending, ended: Vec::new(), classifier, idempotent, is_unanswered: false };
         let run = async move {
             let mut call = engine.new_call(idempotent);
             while !batch.pending.is_empty() {
@@ -147,7 +148,10 @@ impl<I: Clone, T, E, C: Classifier<(), E>> Batch<I, T, E, C> {
             Ok(results) if results.len() == self.pending.len() => results,
             Ok(_) => {
                 let reason = Stop::WrongResultCount;
-                let ended = self.pending.drain(..).map(|it| (it.index, ItemOutcome::of_error(reason.into())));
+                let ended = self
+                    .pending
+                    .drain(..)
+                    .map(|it| (it.index, ItemOutcome::of_error(reason.into())));
                 self.ended.extend(ended);
                 return Err(Classed { error: (), failure: reason.failure(), kind: None });
             }
@@ -157,13 +161,9 @@ impl<I: Clone, T, E, C: Classifier<(), E>> Batch<I, T, E, C> {
                 return Err(Classed { error: (), failure: classed.failure, kind: classed.kind });
             }
         };
-        let mut any_done = false;
         for (mut pending, result) in std::mem::take(&mut self.pending).into_iter().zip(results) {
             match result {
-                Ok(value) => {
-                    any_done = true;
-                    self.ended.push((pending.index, ItemOutcome::Done(value)));
-                }
+                Ok(value) => self.ended.push((pending.index, ItemOutcome::Done(value))),
                 Err(error) => {
                     let classed = self.classify(error, nested);
                     let failure = classed.failure;
@@ -178,13 +178,14 @@ impl<I: Clone, T, E, C: Classifier<(), E>> Batch<I, T, E, C> {
         }
         // The longest hint holds for all.
         let errors = self.pending.iter().filter_map(|it| it.last.as_ref());
-        let Some(worst) = errors.max_by_key(|it| (it.class().retry_after(), it.class() != Class::Conflict))
+        let Some(worst) =
+            errors.max_by_key(|it| (it.class().retry_after(), it.class() != Class::Conflict))
         else {
             return Ok(());
         };
         // A service that does some of the items is not down.
-        let failure = if any_done { worst.failure.local() } else { worst.failure };
-        any_done.then(note_answer);
+        let failure = if self.has_done_any() { worst.failure.local() } else { worst.failure };
+        self.has_done_any().then(note_answer);
         Err(Classed { error: (), failure, kind: worst.kind })
     }
 
@@ -197,6 +198,10 @@ impl<I: Clone, T, E, C: Classifier<(), E>> Batch<I, T, E, C> {
         Classed { error: Arc::new(error), failure, kind }
     }
 
+    fn has_done_any(&self) -> bool {
+        self.ended.iter().any(|(_, outcome)| matches!(outcome, ItemOutcome::Done(_)))
+    }
+
     fn note_cut_off(&mut self) {
         if self.is_unanswered {
             self.pending.iter_mut().for_each(|it| it.in_doubt = true);
@@ -206,14 +211,17 @@ impl<I: Clone, T, E, C: Classifier<(), E>> Batch<I, T, E, C> {
     /// `ending` is the call's error, which ends the items that are still pending.
     fn finish(mut self, ending: Option<Error<Classed<()>>>) -> Vec<ItemOutcome<T, E>> {
         self.note_cut_off();
+        if self.has_done_any() {
+            if self.idempotent { Sign::Acted } else { Sign::Succeeded }.report();
+        }
         let mut ended = self.ended;
         ended.extend(self.pending.into_iter().map(|it| it.end(ending.as_ref())));
         ended.sort_unstable_by_key(|(index, _)| *index);
         let outcomes = Vec::from_iter(ended.into_iter().map(|(_, outcome)| outcome));
-        if outcomes.iter().any(|it| matches!(it, ItemOutcome::Done(_))) {
-            if self.idempotent { Sign::Acted } else { Sign::Succeeded }.report();
-        }
-        NestedCalls::report_failure(false, outcomes.iter().any(|it| matches!(it, ItemOutcome::InDoubt(_))));
+        NestedCalls::report_failure(
+            false,
+            outcomes.iter().any(|it| matches!(it, ItemOutcome::InDoubt(_))),
+        );
         outcomes
     }
 }

@@ -29,7 +29,10 @@ impl<G: Gates> Engine<G> {
     }
 
     /// Starts a call that needs a token. See [`Refresh`].
-    pub fn refreshing<'a, V, E>(&'a self, refresh: &'a Refresh<V>) -> Refreshing<'a, G, ByClass, V, E> {
+    pub fn refreshing<'a, V, E>(
+        &'a self,
+        refresh: &'a Refresh<V>,
+    ) -> Refreshing<'a, G, ByClass, V, E> {
         self.classify(ByClass).refreshing(refresh)
     }
 

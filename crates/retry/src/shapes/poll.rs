@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use staunch_core::{ByClass, Classifier, Classify, Deadline, Error, NestedCalls, Stop, deadline::within_current};
+use staunch_core::{
+    ByClass, Classifier, Classify, Deadline, Error, NestedCalls, Stop, deadline::within_current,
+};
 use tokio::time::{Instant, sleep};
 
 use super::may_call_again;
@@ -56,7 +58,10 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
         C: Classifier<Option<T>, E> + Clone,
     {
         let events = self.call.engine.events();
-        Calling { run: async move { Deadline::after(self.within).scope(self.run(look)).await }, events }
+        Calling {
+            run: async move { Deadline::after(self.within).scope(self.run(look)).await },
+            events,
+        }
     }
 
     async fn run<T, E, Fut>(self, mut look: impl FnMut() -> Fut) -> Result<T, Error<E>>
@@ -94,7 +99,8 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
     /// Shortens the last pause, so that a look fits in just before the end. `None` if none does.
     fn fit(&self, pause: Duration, hint: Option<Duration>, took: Duration) -> Option<Duration> {
         let left = Deadline::current().remaining().unwrap_or(Duration::MAX);
-        let for_look = (self.within / 20).min(Duration::from_millis(250)).max(took.min(self.within / 4));
+        let for_look =
+            (self.within / 20).min(Duration::from_millis(250)).max(took.min(self.within / 4));
         let longest = left.checked_sub(for_look).filter(|it| *it >= SHORTEST_PAUSE)?;
         let hint = hint.unwrap_or_default();
         (hint <= longest).then(|| pause.clamp(hint, longest))

@@ -54,7 +54,13 @@ impl<V: Clone + Send + Sync + 'static> Refresh<V> {
         F: Future<Output = Result<V, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        let state = State { value: None, version: Version(0), is_running: false, error: None, rested_at: None };
+        let state = State {
+            value: None,
+            version: Version(0),
+            is_running: false,
+            error: None,
+            rested_at: None,
+        };
         let hook = Box::new(move || hook().map_err(|error: E| error.into()).boxed());
         Self(Arc::new(Shared { hook, state: watch::Sender::new(state) }))
     }
@@ -67,7 +73,10 @@ impl<V: Clone + Send + Sync + 'static> Refresh<V> {
     }
 
     /// The value, once any run of the hook has ended. It must be newer than one that was `refused`.
-    pub(super) async fn get(&self, refused: Option<Version>) -> Result<(V, Version), Arc<BoxError>> {
+    pub(super) async fn get(
+        &self,
+        refused: Option<Version>,
+    ) -> Result<(V, Version), Arc<BoxError>> {
         if self.0.state.borrow().value.is_none() {
             self.replace(Version(0));
         }
@@ -108,7 +117,9 @@ impl<V> Running<V> {
         self.0.state.send_modify(|state| state.error = None);
         let fetched = Deadline::after(TIME_LIMIT).run(async { (self.0.hook)().await }).await;
         self.0.state.send_modify(|state| match fetched {
-            Ok(Ok(value)) => (state.value, state.version) = (Some(value), Version(state.version.0 + 1)),
+            Ok(Ok(value)) => {
+                (state.value, state.version) = (Some(value), Version(state.version.0 + 1))
+            }
             Ok(Err(error)) => state.error = Some(failed(error)),
             Err(stop) => state.error = Some(failed(stop)),
         });

@@ -96,7 +96,8 @@ impl<G: Gates, C> Streaming<G, C> {
         S: Stream<Item = Result<T, E>>,
         C: Classifier<(), E>,
     {
-        let reader = Reader { settings: self, open, last: None, stream: None, stalls: Stalls::new() };
+        let reader =
+            Reader { settings: self, open, last: None, stream: None, stalls: Stalls::new() };
         let items = unfold(Some(Box::new((reader, position))), |state| async move {
             let mut state = state?;
             let (reader, position) = &mut *state;
@@ -140,7 +141,8 @@ where
 {
     async fn next(&mut self) -> Result<Option<T>, Error<E>> {
         let Streaming { is_endless, idle_timeout, .. } = self.settings;
-        let idle_timeout = idle_timeout.unwrap_or(if is_endless { Duration::MAX } else { IDLE_TIMEOUT });
+        let idle_timeout =
+            idle_timeout.unwrap_or(if is_endless { Duration::MAX } else { IDLE_TIMEOUT });
         loop {
             let Some(stream) = &mut self.stream else {
                 Box::pin(self.reopen(None)).await?;
@@ -192,12 +194,14 @@ where
     /// decides what follows it.
     async fn call(&mut self, broke_with: Option<E>) -> Result<(), Error<E>> {
         let Self { settings, open, last, stream, stalls } = self;
-        let spent = if settings.is_endless { 0 } else { stalls.count - u32::from(broke_with.is_some()) };
+        let spent =
+            if settings.is_endless { 0 } else { stalls.count - u32::from(broke_with.is_some()) };
         let (call, caller) = (settings.call.another().after_attempts(spent), Deadline::current());
         let mut next = match broke_with {
             // The stream did open, so the breaker has had its answer.
             Some(error) => {
-                call.attempt_once(Amended(&settings.classifier, Failure::local), ready(Err(error))).await
+                call.attempt_once(Amended(&settings.classifier, Failure::local), ready(Err(error)))
+                    .await
             }
             None => ControlFlow::Continue(call),
         };
@@ -212,7 +216,10 @@ where
                 stalls.opened = Some(Instant::now());
                 let mut opened = Box::pin(opened.peekable());
                 let half_time = Deadline::current().remaining().map(|left| left / 2);
-                let settling = [half_time, settings.idle_timeout].into_iter().flatten().fold(SETTLING, Duration::min);
+                let settling = [half_time, settings.idle_timeout]
+                    .into_iter()
+                    .flatten()
+                    .fold(SETTLING, Duration::min);
                 let first = caller.detach(opened.as_mut().next_if(Result::is_err));
                 if let Ok(Some(Err(error))) = timeout(settling, first).await {
                     return Err(error);
@@ -232,7 +239,8 @@ impl Stalls {
 
     /// The time for which the last stream stayed open counts towards the pause.
     async fn pause(&mut self, hint: Option<Duration>) -> Result<(), Stop> {
-        let backoff = || Backoff::default().max(Duration::from_secs(30)).jitter(Jitter::Equal).delays();
+        let backoff =
+            || Backoff::default().max(Duration::from_secs(30)).jitter(Jitter::Equal).delays();
         let pause = self.pauses.get_or_insert_with(backoff).next().unwrap_or_default();
         let open_for = self.opened.take().map(|opened| opened.elapsed()).unwrap_or_default();
         within_current(sleep(pause.saturating_sub(open_for).max(hint.unwrap_or_default()))).await

@@ -5,8 +5,12 @@ use std::{fs, path::Path, process::Command};
 
 #[test]
 fn each_mistake_gets_advice_and_the_advice_works() {
-    let (here, scratch) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")).join("advice"));
-    let cases = Vec::from_iter(fs::read_dir(here.join("advice")).unwrap().map(|it| it.unwrap().path()));
+    let (here, scratch) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")),
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join("advice"),
+    );
+    let cases =
+        Vec::from_iter(fs::read_dir(here.join("advice")).unwrap().map(|it| it.unwrap().path()));
     let name = |case: &Path| case.file_stem().unwrap().to_str().unwrap().to_owned();
     let mut manifest = format!(
         "[workspace]\n[package]\nname = 'advice'\nedition = '2024'\n[features]\nfixed = []\n\
@@ -14,7 +18,10 @@ fn each_mistake_gets_advice_and_the_advice_works() {
         here.join("../../crates/staunch")
     );
     for case in &cases {
-        manifest += &format!("[[example]]\nname = {:?}\npath = {case:?}\ncrate-type = ['lib']\n", name(case));
+        manifest += &format!(
+            "[[example]]\nname = {:?}\npath = {case:?}\ncrate-type = ['lib']\n",
+            name(case)
+        );
     }
     fs::create_dir_all(&scratch).unwrap();
     fs::write(scratch.join("Cargo.toml"), manifest).unwrap();
@@ -29,7 +36,8 @@ fn each_mistake_gets_advice_and_the_advice_works() {
     let (compiles, said) = check(&["--examples", "--features=fixed"]);
     assert!(compiles, "{said}");
     for case in &cases {
-        let (source, (_, said)) = (fs::read_to_string(case).unwrap(), check(&["--example", &name(case)]));
+        let (source, (_, said)) =
+            (fs::read_to_string(case).unwrap(), check(&["--example", &name(case)]));
         let advice = Vec::from_iter(source.lines().filter_map(|line| line.strip_prefix("//? ")));
         assert!(!advice.is_empty() && !said.contains("Class::Uncertain"), "{said}");
         for advice in advice {

@@ -51,7 +51,9 @@ async fn io_errors_are_true_by_themselves_and_in_any_chain() {
     passed(check().run(charge, count).await);
     passed(check().classify(ByCauses).run(charge, count).await);
     passed(check().run(|trial| async move { charge(trial).await.context("paying") }, count).await);
-    let in_time = |trial| async move { Ok::<_, BoxError>(timeout(Duration::from_millis(200), charge(trial)).await??) };
+    let in_time = |trial| async move {
+        Ok::<_, BoxError>(timeout(Duration::from_millis(200), charge(trial)).await??)
+    };
     passed(check().run(in_time, count).await);
 }
 
@@ -73,14 +75,20 @@ async fn a_false_idempotent_is_found_and_a_true_one_passes() {
     let (server, effects) = serve().await;
     let (check, count) = (|| ClassCheck::new(server).idempotent(), || effects.count());
     assert!(matches!(check().run(charge, count).await, Err(CheckError::NotIdempotent { .. })));
-    passed(check().run(|trial| send(trial.address, format!("key {}\n", trial.number)), count).await);
+    passed(
+        check().run(|trial| send(trial.address, format!("key {}\n", trial.number)), count).await,
+    );
 }
 
 #[tokio::test]
 async fn a_client_that_retries_by_itself_is_found() {
     let (server, effects) = serve().await;
     let insist = |trial| async move {
-        if charge(trial).await.is_ok() { Ok(()) } else { Box::pin(charge(trial)).await.map_err(io::Error::other) }
+        if charge(trial).await.is_ok() {
+            Ok(())
+        } else {
+            Box::pin(charge(trial)).await.map_err(io::Error::other)
+        }
     };
     let outcome = ClassCheck::new(server).run(insist, || effects.count()).await;
     assert!(matches!(outcome, Err(CheckError::RepeatsByItself { .. })), "{outcome:?}");

@@ -3,7 +3,13 @@
 use std::net::SocketAddr;
 
 use anyhow::Context;
-use axum::{Router, body::Body, http::StatusCode, response::Redirect, routing::{get, post}};
+use axum::{
+    Router,
+    body::Body,
+    http::StatusCode,
+    response::Redirect,
+    routing::{get, post},
+};
 use hyper_util::{client::legacy, rt::TokioExecutor};
 use reqwest::Client;
 use staunch::{
@@ -29,7 +35,9 @@ async fn serve() -> (SocketAddr, Effects) {
         redirected.add();
         ([("connection", "close")], Redirect::to("/receipt"))
     };
-    let by_token = async |token: String| if token == "new" { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
+    let by_token = async |token: String| {
+        if token == "new" { StatusCode::OK } else { StatusCode::UNAUTHORIZED }
+    };
     let router = Router::new().route("/plain", post(charge)).route("/redirected", post(redirect));
     let router = router.route("/receipt", get("paid")).route("/private", post(by_token));
     let address = listener.local_addr().unwrap();
@@ -55,9 +63,13 @@ async fn check_reqwest(path: &str) {
         let read = |trial| async move { send(trial).await?.error_for_status()?.text().await };
         passed(check().run(read, count).await);
         passed(check().classify(Responses).run(send, count).await);
-        passed(check().run(|trial| async move { read(trial).await.context("paying") }, count).await);
+        passed(
+            check().run(|trial| async move { read(trial).await.context("paying") }, count).await,
+        );
         passed(check().run(|trial| async move { read(trial).await.map_err(|it| BoxError::from(Hidden(it))) }, count).await);
-        let required = |trial| async move { Ok::<_, RequestError>(send(trial).await?.require_success()?.text().await?) };
+        let required = |trial| async move {
+            Ok::<_, RequestError>(send(trial).await?.require_success()?.text().await?)
+        };
         passed(check().run(required, count).await);
     }
 }
@@ -77,12 +89,21 @@ async fn the_classes_of_hyper_and_of_middleware_are_true() {
     let (server, effects) = serve().await;
     let (check, count) = (|| ClassCheck::new(server), || effects.count());
     let hyper = legacy::Client::builder(TokioExecutor::new()).build_http();
-    let request = |trial: Trial| axum::http::Request::post(format!("http://{}/plain", trial.address)).body(Body::from("250"));
+    let request = |trial: Trial| {
+        axum::http::Request::post(format!("http://{}/plain", trial.address)).body(Body::from("250"))
+    };
     passed(check().run(|trial| hyper.request(request(trial).unwrap()), count).await);
     for http in clients() {
         let layer = ClientLayer::new(Policy::standard("test"));
         let http = reqwest_middleware::ClientBuilder::new(http).with(layer).build();
-        passed(check().run(|trial| http.post(format!("http://{}/redirected", trial.address)).send(), count).await);
+        passed(
+            check()
+                .run(
+                    |trial| http.post(format!("http://{}/redirected", trial.address)).send(),
+                    count,
+                )
+                .await,
+        );
     }
 }
 
@@ -94,9 +115,18 @@ async fn what_was_never_sent_is_retried_with_no_classifier() {
     let url = format!("http://{}", closed.local_addr().unwrap());
     let policy = || Policy::standard("test");
     let error = policy().call(|| http.post(&url).send()).await.unwrap_err();
-    assert_eq!((error.reason(), error.may_have_taken_effect()), (Some(Stop::AttemptsExhausted), false));
-    let error = policy().call(|| async { http.post(&url).send().await.context("paying") }).await.unwrap_err();
-    assert_eq!((error.reason(), error.may_have_taken_effect()), (Some(Stop::AttemptsExhausted), false));
+    assert_eq!(
+        (error.reason(), error.may_have_taken_effect()),
+        (Some(Stop::AttemptsExhausted), false)
+    );
+    let error = policy()
+        .call(|| async { http.post(&url).send().await.context("paying") })
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.reason(), error.may_have_taken_effect()),
+        (Some(Stop::AttemptsExhausted), false)
+    );
     let error = Endpoint::new(url).unwrap().connect().await.context("connecting").unwrap_err();
     assert_eq!((error.class(), error.failure().may_have_taken_effect), (Class::Transient, false));
 }
@@ -116,10 +146,14 @@ async fn a_request_that_went_through_is_not_repeated_for_a_later_step() {
 async fn a_401_refreshes_the_token() {
     let ((server, _), [_, http], policy) = (serve().await, clients(), Policy::standard("test"));
     let token = || Refresh::new(|| async { anyhow::Ok("new") }).starting_with("old");
-    let send = |token: &'static str| http.post(format!("http://{server}/private")).body(token).send();
+    let send =
+        |token: &'static str| http.post(format!("http://{server}/private")).body(token).send();
     let required = |token| async move { anyhow::Ok(send(token).await?.require_success()?) };
     assert_eq!(policy.refreshing(&token()).call(required).await.unwrap().status(), 200);
-    assert_eq!(policy.classify(Responses).refreshing(&token()).call(send).await.unwrap().status(), 200);
+    assert_eq!(
+        policy.classify(Responses).refreshing(&token()).call(send).await.unwrap().status(),
+        200
+    );
     assert!(tonic::Status::unauthenticated("").kind().unwrap().is_unauthenticated());
 }
 
@@ -139,5 +173,7 @@ async fn tonics_classes_are_true() {
         HealthClient::new(channel).check(HealthCheckRequest::default()).await
     };
     passed(ClassCheck::new(server).run(ask, || effects.count()).await);
-    passed(ClassCheck::new(server).classify(Statuses.starts_over()).run(ask, || effects.count()).await);
+    passed(
+        ClassCheck::new(server).classify(Statuses.starts_over()).run(ask, || effects.count()).await,
+    );
 }

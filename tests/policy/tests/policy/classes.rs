@@ -78,7 +78,9 @@ fn the_derive_gives_each_variant_its_class() {
     assert_eq!(cases[7].0.kind(), Some(Kind::Io(io::ErrorKind::ConnectionRefused)));
 
     let earlier_doubt = Class::Transient.failure().in_doubt(true);
-    assert!(Wrapper(Error::failed(Class::Transient, earlier_doubt)).failure().may_have_taken_effect);
+    assert!(
+        Wrapper(Error::failed(Class::Transient, earlier_doubt)).failure().may_have_taken_effect
+    );
 }
 
 /// The attempts of a call that always fails with `error`, and whether it ends in doubt.
@@ -164,13 +166,18 @@ async fn a_later_steps_refusal_does_not_repeat_an_earlier_step() {
 async fn doubt_survives_anyhow_and_a_spawn() {
     let timeout_then_refusals = || async {
         let mut kinds = [io::ErrorKind::TimedOut].into_iter();
-        let work = move || std::future::ready(Err::<(), _>(kinds.next().map_or_else(refused, Into::into)));
+        let work =
+            move || std::future::ready(Err::<(), _>(kinds.next().map_or_else(refused, Into::into)));
         retrying(every(ms(1))).idempotent().call(work).await.unwrap_err()
     };
     let conversions: [fn(_) -> anyhow::Error; 2] = [anyhow::Error::from, Error::into_anyhow];
     for convert in conversions {
-        let report = convert(tokio::spawn(timeout_then_refusals()).await.unwrap()).context("paying");
-        assert_eq!((report.class(), report.failure().may_have_taken_effect), (Class::Transient, true));
+        let report =
+            convert(tokio::spawn(timeout_then_refusals()).await.unwrap()).context("paying");
+        assert_eq!(
+            (report.class(), report.failure().may_have_taken_effect),
+            (Class::Transient, true)
+        );
     }
     let refusal = anyhow!(Error::<io::Error>::refused(Stop::circuit_open(secs(1))));
     assert!(!refusal.failure().may_have_taken_effect);
@@ -180,7 +187,8 @@ async fn doubt_survives_anyhow_and_a_spawn() {
 async fn the_callers_error_stays_in_the_chain() {
     let holds = |report: &anyhow::Error| report.chain().any(|cause| cause.is::<Theirs>());
     let policy = retrying(every(ms(1)));
-    for kind in [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused, io::ErrorKind::TimedOut] {
+    for kind in [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused, io::ErrorKind::TimedOut]
+    {
         let typed = || async { Err::<(), _>(Theirs(kind.into())) };
         let call = policy.classify(ByCauses);
         assert!(holds(&call.call(typed).await.context("paying").unwrap_err()));

@@ -30,7 +30,8 @@ async fn calls_from_one_place_share_a_budget_and_other_places_have_their_own() {
 #[test]
 fn each_runtime_has_budgets_of_its_own() {
     for _ in 0..10 {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         runtime.unwrap().block_on(async {
             let backend = Backend::failing(Class::Transient);
             let error = retry().call(|| backend.call()).await.unwrap_err();
@@ -48,7 +49,7 @@ async fn each_call_has_its_own_settings_and_the_name_of_its_place() {
         settings.here().call(|| backend.call()).await.unwrap_err();
         assert_eq!(backend.count(), attempts as usize);
     }
-    assert!(events.events()[0].name.contains("one_off.rs:"));
+    assert!(events.events()[0].source.contains("one_off.rs:"));
 }
 
 #[tokio::test(start_paused = true)]

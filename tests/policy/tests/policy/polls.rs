@@ -44,13 +44,18 @@ async fn it_outlasts_an_outage_and_obeys_a_hint() {
         let answer = |now| if now < secs(20) { Err(class) } else { Ok(Some(7)) };
         let (value, looks) = poll(&Policy::standard("test"), true, answer).await;
         assert_eq!(value.unwrap(), 7);
-        assert!(looks.len() < 25 && looks[1] >= class.retry_after().unwrap_or_default(), "{looks:?}");
+        assert!(
+            looks.len() < 25 && looks[1] >= class.retry_after().unwrap_or_default(),
+            "{looks:?}"
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn it_stops_at_what_must_not_be_repeated() {
-    for (class, idempotent) in [(Class::Permanent, true), (Class::Uncertain, false), (hinted(secs(61)), true)] {
+    for (class, idempotent) in
+        [(Class::Permanent, true), (Class::Uncertain, false), (hinted(secs(61)), true)]
+    {
         let (outcome, looks) = poll(&Policy::standard("test"), idempotent, |_| Err(class)).await;
         assert_eq!((outcome.unwrap_err().into_last(), looks.len()), (Some(class), 1));
     }
@@ -58,14 +63,24 @@ async fn it_stops_at_what_must_not_be_repeated() {
 
 #[tokio::test(start_paused = true)]
 async fn the_callers_deadline_and_token_end_it() {
-    let (policy, token, began) = (Policy::standard("test"), CancellationToken::new(), Instant::now());
-    let never = || policy.poll(std::time::Duration::MAX).every(secs(1)).call(|| async { Ok::<Option<()>, Class>(None) });
-    assert_eq!(Deadline::after(secs(5)).scope(never()).await.unwrap_err().reason(), Some(Stop::NotReady));
+    let (policy, token, began) =
+        (Policy::standard("test"), CancellationToken::new(), Instant::now());
+    let never = || {
+        policy
+            .poll(std::time::Duration::MAX)
+            .every(secs(1))
+            .call(|| async { Ok::<Option<()>, Class>(None) })
+    };
+    assert_eq!(
+        Deadline::after(secs(5)).scope(never()).await.unwrap_err().reason(),
+        Some(Stop::NotReady)
+    );
     assert!(began.elapsed() <= secs(5));
     let cancel = async {
         sleep(ms(1500)).await;
         token.cancel();
     };
-    let (outcome, ()) = tokio::join!(Deadline::never().with_token(token.clone()).scope(never()), cancel);
+    let (outcome, ()) =
+        tokio::join!(Deadline::never().with_token(token.clone()).scope(never()), cancel);
     assert_eq!(outcome.unwrap_err().reason(), Some(Stop::Cancelled));
 }

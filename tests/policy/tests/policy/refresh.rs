@@ -94,7 +94,10 @@ async fn a_refresh_that_fails_or_panics_is_reported_and_a_later_one_works() {
     });
     let policy = Policy::standard("test");
     let call = || policy.refreshing(&token).call(|token| needs(1, token));
-    for text in ["the refresh failed: wrong password; last error: 401", "the refresh failed: it was stopped; last error: 401"] {
+    for text in [
+        "the refresh failed: wrong password; last error: 401",
+        "the refresh failed: it was stopped; last error: 401",
+    ] {
         let error = call().await.unwrap_err();
         assert_eq!((error.reason(), &*error.to_string()), (Some(Stop::RefreshFailed), text));
     }
@@ -113,7 +116,8 @@ async fn a_refresh_outlives_its_caller() {
 #[tokio::test(start_paused = true)]
 async fn a_refusal_in_doubt_is_not_repeated_but_the_next_call_has_a_new_token() {
     let (policy, (token, _)) = (Policy::standard("test"), tokens(Ok));
-    let redirected = |token| async move { needs(1, token).await.map_err(|_| Unauthorized { in_doubt: true }) };
+    let redirected =
+        |token| async move { needs(1, token).await.map_err(|_| Unauthorized { in_doubt: true }) };
     let error = policy.refreshing(&token).call(redirected).await.unwrap_err();
     assert_eq!((error.reason(), error.may_have_taken_effect()), (Some(Stop::NotIdempotent), true));
     assert_eq!(policy.refreshing(&token).call(redirected).await.unwrap(), 1);

@@ -27,7 +27,8 @@ async fn every_item_comes_once_and_in_order_however_it_is_cut() {
         let mut items = policy.stream().resume(move |last: Option<u32>| {
             let from = last.map_or(0, |last| last + 1);
             let until = from + dice.random_range(1..5);
-            let end = [None, Some(Class::Uncertain), Some(hinted(ms(300)))][dice.random_range(0..3)];
+            let end =
+                [None, Some(Class::Uncertain), Some(hinted(ms(300)))][dice.random_range(0..3)];
             let fails = may_fail && dice.random_bool(0.2);
             may_fail = !fails;
             ready(match () {
@@ -66,7 +67,9 @@ async fn with_no_progress_it_gives_one_error_after_its_attempts() {
             opens.update(|it| it + 1);
             ready(open())
         });
-        let items = Vec::from_iter(items.collect::<Vec<_>>().await.into_iter().map(|it| it.unwrap_err().reason()));
+        let items = Vec::from_iter(
+            items.collect::<Vec<_>>().await.into_iter().map(|it| it.unwrap_err().reason()),
+        );
         assert_eq!((items, opens.get()), (vec![reason], attempts));
     }
 }
@@ -76,7 +79,11 @@ async fn a_hint_in_mid_stream_is_obeyed() {
     let (began, opens) = (Instant::now(), RefCell::new(Vec::new()));
     let items = Policy::standard("test").stream().resume(|last: Option<u32>| {
         opens.borrow_mut().push(began.elapsed());
-        ready(Ok(if last.is_none() { broken(0..1, Some(hinted(secs(9)))) } else { stream::empty().boxed() }))
+        ready(Ok(if last.is_none() {
+            broken(0..1, Some(hinted(secs(9))))
+        } else {
+            stream::empty().boxed()
+        }))
     });
     assert_eq!(items.try_collect::<Vec<_>>().await.unwrap(), [0]);
     assert!(opens.borrow()[1] >= secs(9));
@@ -108,14 +115,17 @@ async fn subscribers_outlast_any_outage_and_do_not_flood_it() {
     for in_outage in ways {
         let (policy, began, opens) = (Policy::standard("test"), Instant::now(), Cell::new(0));
         let subscriber = |_| async {
-            let mut items = policy.stream().forever().resume_by(|_| (), |last| {
-                opens.update(|it| it + 1);
-                ready(match last {
-                    None => Ok(broken(0..1, Some(Class::Uncertain))),
-                    Some(()) if began.elapsed() < secs(3600) => in_outage(),
-                    Some(()) => Ok(broken(1..2, None)),
-                })
-            });
+            let mut items = policy.stream().forever().resume_by(
+                |_| (),
+                |last| {
+                    opens.update(|it| it + 1);
+                    ready(match last {
+                        None => Ok(broken(0..1, Some(Class::Uncertain))),
+                        Some(()) if began.elapsed() < secs(3600) => in_outage(),
+                        Some(()) => Ok(broken(1..2, None)),
+                    })
+                },
+            );
             assert_eq!(items.next().await.unwrap().unwrap(), 0);
             assert_eq!(items.next().await.unwrap().unwrap(), 1);
             assert!(began.elapsed() < secs(3700), "{:?}", began.elapsed());
@@ -130,8 +140,12 @@ async fn subscribers_outlast_any_outage_and_do_not_flood_it() {
 #[tokio::test(start_paused = true)]
 async fn a_subscription_ends_at_a_refusal_or_a_deadline() {
     let policy = Policy::standard("test");
-    let subscribe = |class| policy.stream().forever().resume(move |_| ready(Err::<Items, _>(class)));
-    assert_eq!(subscribe(Class::Permanent).next().await.unwrap().unwrap_err().class(), Class::Permanent);
+    let subscribe =
+        |class| policy.stream().forever().resume(move |_| ready(Err::<Items, _>(class)));
+    assert_eq!(
+        subscribe(Class::Permanent).next().await.unwrap().unwrap_err().class(),
+        Class::Permanent
+    );
     let (began, mut items) = (Instant::now(), subscribe(Class::Transient));
     let error = Deadline::after(secs(100)).scope(items.next()).await.unwrap().unwrap_err();
     assert_eq!((error.reason(), began.elapsed()), (Some(Stop::DeadlineExceeded), secs(100)));

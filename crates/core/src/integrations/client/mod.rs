@@ -69,7 +69,6 @@ fn is_tls_refusal(connect_error: &(dyn StdError + 'static)) -> bool {
     })
 }
 
-
 /// These come from clients that follow no redirects.
 macro_rules! connection_errors {
     ($($error:ty),*) => {$(
