@@ -58,9 +58,7 @@ async fn main() -> anyhow::Result<()> {
             send(&client(trial.address, retries.clone()), "orders")
         };
         let check = ClassCheck::new(address).classify(ByError(class));
-        check
-            .patience(std::time::Duration::from_secs(2))
-            .run(send, || async { QUEUED.load(SeqCst) })
+        check.run(send, || async { QUEUED.load(SeqCst) })
     };
     println!("`class` was true through {} faults.", check(RetryConfig::disabled()).await?);
     let doubled =

@@ -19,7 +19,10 @@ use std::{
 use staunch_core::{
     ByError, Class, Classify, Error, Idle, Stop,
     deadline::within_current,
-    events::{Emitter, State, What},
+    events::{
+        Emitter, Part, State, What,
+        gauges::{self, Gauge, Gauges},
+    },
     gate::{self, Admission, Call, Gate, Now, Verdict},
     internal::{Padded, WeakList},
 };
@@ -87,12 +90,12 @@ impl Circuit {
     /// With no settings, it starts disabled.
     #[doc(hidden)]
     pub fn new(events: Emitter, settings: Option<Breaker>) -> Self {
-        Self::running(events, Machine::new(settings))
+        Self::running(events.of(Part::Breaker), Machine::new(settings))
     }
 
     fn running(events: Emitter, machine: Machine) -> Self {
         let born = Instant::now();
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             born,
             unsampled_until: AtomicU64::new(unsampled_until(&machine, born)),
             next_number: Padded(AtomicU64::new(0)),
@@ -100,7 +103,9 @@ impl Circuit {
             watchers: watch::Sender::new(machine.state()),
             probe_ended: Arc::default(),
             locked: Mutex::new(Locked { machine, keyed: WeakList::default() }),
-        }))
+        });
+        gauges::watch(Arc::<Shared>::downgrade(&shared));
+        Self(shared)
     }
 
     /// A new breaker with this one's settings, for one key such as a host. It counts its own calls,
@@ -386,6 +391,20 @@ impl Gate for Circuit {
         } else if pass.admitted.is_some() || pass.waiting.is_some() {
             self.record(std::mem::take(pass), verdict);
         }
+    }
+}
+
+impl Gauges for Shared {
+    fn name(&self) -> &str {
+        self.events.name()
+    }
+
+    fn read(&self) -> Vec<(Gauge, f64)> {
+        use State::*;
+        let now = self.locked.lock().machine.state();
+        let count =
+            |state: State| (("breakers", Some(("state", state.name()))), f64::from(state == now));
+        [Closed, Open, HalfOpen, ForcedOpen, Disabled].map(count).into()
     }
 }
 

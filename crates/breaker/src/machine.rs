@@ -101,7 +101,7 @@ impl Machine {
         let wanted = settings.is_some();
         let (settings, latency) = (settings.unwrap_or_default(), Latency::default());
         let mut machine = Self { settings, wanted, phase: Phase::Disabled, latency };
-        machine.close(0);
+        machine.obey(machine.settings.forced.unwrap_or(Command::Reset), 0);
         machine
     }
 
@@ -261,6 +261,7 @@ impl Machine {
 
     pub(crate) fn configure(&mut self, settings: Option<Breaker>, next: u64) {
         let was_wanted = std::mem::replace(&mut self.wanted, settings.is_some());
+        let lifted = self.settings.forced.take().map(|_| Command::Reset);
         if let Some(settings) = settings {
             if matches!(self.phase, Phase::Closed(_))
                 && !settings.window.has_buckets_of(self.settings.window)
@@ -272,6 +273,9 @@ impl Machine {
         // Reconfiguring does not undo `force_open`.
         if was_wanted != self.wanted && !matches!(self.phase, Phase::ForcedOpen) {
             self.close(next);
+        }
+        if let Some(command) = self.settings.forced.or(lifted) {
+            self.obey(command, next);
         }
     }
 

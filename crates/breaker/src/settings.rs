@@ -7,7 +7,7 @@ use staunch_core::{
     events::{Emitter, Event, Listeners},
 };
 
-use crate::Circuit;
+use crate::{Circuit, machine::Command};
 
 /// The settings of a circuit breaker.
 ///
@@ -27,6 +27,7 @@ pub struct Breaker {
     max_open_for: Option<Duration>,
     pub(crate) probes: u32,
     pub(crate) observe_only: bool,
+    pub(crate) forced: Option<Command>,
     listeners: Listeners,
 }
 
@@ -65,6 +66,7 @@ impl Default for Breaker {
             max_open_for: None,
             probes: 1,
             observe_only: false,
+            forced: None,
             listeners: Listeners::default(),
         }
     }
@@ -137,6 +139,16 @@ impl Breaker {
     /// Changes state and reports it, but refuses no call unless forced open.
     pub fn observe_only(self) -> Self {
         Self { observe_only: true, ..self }
+    }
+
+    /// Refuses every call, as [`Circuit::force_open`] does, for as long as this is in the settings.
+    pub fn forced_open(self) -> Self {
+        Self { forced: Some(Command::ForceOpen), ..self }
+    }
+
+    /// Lets every call through, as [`Circuit::disable`] does, for as long as this is in the settings.
+    pub fn disabled(self) -> Self {
+        Self { forced: Some(Command::Disable), ..self }
     }
 
     /// Sends `listener` the breaker's events.
@@ -244,6 +256,11 @@ impl Breaker {
 /// Explains the settings in a sentence.
 impl fmt::Display for Breaker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.forced {
+            Some(Command::ForceOpen) => return f.write_str("forced open: refuses every call"),
+            Some(_) => return f.write_str("disabled: lets every call through"),
+            None => {}
+        }
         let percent = |rate: f64| (rate * 1000.0).round() / 10.0;
         write!(f, "opens when {}% of the last ", percent(self.failure_rate))?;
         match self.window {

@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use staunch_core::{
     SettingError,
-    events::{Emitter, Event},
+    events::{Emitter, Event, Part},
 };
 
 use crate::{Cache, Cacheable, cache::Inner};
@@ -64,7 +64,7 @@ impl<V: Cacheable> Builder<V> {
         };
         Self {
             settings,
-            events: Emitter::new(name),
+            events: Emitter::new(name).of(Part::Cache),
             #[cfg(feature = "redis")]
             redis: crate::redis::Settings::default(),
             ttl_of: None,

@@ -91,7 +91,7 @@ pub struct Failure {
     /// reports its redirects can take that doubt away.
     pub doubts_only_a_redirect: bool,
     /// Whether it describes only the step that failed, as when `?` passed a client's error on. It is
-    /// then in doubt if staunch saw an earlier step of the same attempt go through.
+    /// then in doubt if an HTTP client reported an earlier request in the same attempt.
     pub is_of_one_step: bool,
 }
 
@@ -211,6 +211,7 @@ impl fmt::Display for Kind {
     note = "if the type is yours, add `#[derive(staunch::Classify)]`, and a `#[class(…)]` to each variant",
     note = "if it is from reqwest, sqlx, redis or tonic, turn on staunch's feature `reqwest`, `sql`, `redis` or `tonic`",
     note = "for any other standard error, put `.classify(staunch::ByCauses)` before `.call` or on the layer",
+    note = "for a report of eyre or miette, put `.classify(staunch::ByReport)` there",
     note = "for a mere message, make it a `staunch::BoxError` with `.map_err(staunch::BoxError::from)`"
 )]
 pub trait Classify {

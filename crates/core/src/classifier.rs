@@ -11,6 +11,7 @@ use crate::{Class, Classify, Failure, Kind};
     message = "`{Self}` cannot classify a `Result<{T}, {E}>`",
     note = "if `{E}` is yours, add `#[derive(staunch::Classify)]`, and a `#[class(…)]` to each variant",
     note = "for any other standard error, put `.classify(staunch::ByCauses)` before `.call` or on the layer",
+    note = "for a report of eyre or miette, put `.classify(staunch::ByReport)` there",
     note = "for a mere message, make it a `staunch::BoxError` with `.map_err(staunch::BoxError::from)`",
     note = "a closure given to `.classify` takes `&Result<{T}, {E}>` and returns `Option<Class>`"
 )]

@@ -27,7 +27,7 @@ mod stop;
 #[cfg(feature = "testing")]
 pub mod testing;
 
-pub use causes::ByCauses;
+pub use causes::{ByCauses, ByReport};
 pub use class::{Class, Classify, Failure, Kind};
 pub use classifier::{ByClass, ByError, Classifier, WithText};
 pub use deadline::Deadline;

@@ -79,7 +79,10 @@ fn derive(input: DeriveInput) -> Result<TokenStream> {
     let (parameters, arguments, bounds) = generics.split_for_impl();
     let failures = arms.iter().map(|Arm { pattern, failure, .. }| quote!(#pattern => #failure));
     let kinds = arms.iter().map(|Arm { pattern, kind, .. }| quote!(#pattern => #kind));
+    let as_a_cause = generics.params.is_empty().then(|| quote!(::staunch::known_cause!(#name);));
     Ok(quote! {
+        #as_a_cause
+
         #[automatically_derived]
         #[allow(unused_variables, deprecated)]
         impl #parameters ::staunch::Classify for #name #arguments #bounds {

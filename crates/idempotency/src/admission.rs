@@ -61,7 +61,7 @@ pub(crate) async fn admit<T, C: Codec<T>>(
         Some(Record { fingerprint, state: State::Done(payload), .. })
             if fingerprint == key.fingerprint() =>
         {
-            Some(Outcome::replayed(bid.idempotency.replay(codec, payload)?))
+            Some(Outcome::replayed(bid.idempotency.replay(&bid.id, codec, payload)?))
         }
         Some(record) => {
             before_waiting();
@@ -116,7 +116,10 @@ impl<R, C> Duplicate<'_, R, C> {
                 Ok(Turn::Owner) => return Ok(None),
                 Ok(Turn::Answered(outcome)) => break Ok(Some(outcome)),
                 Ok(Turn::Wait(error)) if Instant::now() >= self.wait_until => return Err(error),
-                Ok(Turn::Wait(_)) => true,
+                Ok(Turn::Wait(error)) => {
+                    was_running |= matches!(error, Error::InProgress);
+                    true
+                }
                 Ok(Turn::LookAgain) => false,
                 Err(error) => break Err(error),
             };
@@ -156,22 +159,24 @@ impl<R, C> Duplicate<'_, R, C> {
                 Doubt::of(&self.bid.id, &record).ok_or(StoreError::Unreadable)?
             }
             State::Done(payload) => {
-                let value = self.bid.idempotency.replay(self.codec, payload)?;
+                let value = self.bid.idempotency.replay(&self.bid.id, self.codec, payload)?;
                 return Ok(Turn::Answered(Outcome::replayed(value)));
             }
         };
         if !std::mem::replace(&mut self.met_doubt, true) {
-            self.bid.idempotency.emit(What::InDoubt);
+            self.bid.idempotency.report_doubt(&self.bid.id, doubt.cause(), doubt.failure());
         }
         if doubt.cause() == DoubtCause::Reopened {
             return Err(Error::InDoubt);
         } else if self.rerun || (doubt.detail.in_steps && self.bid.may_use_steps) {
             let how = if self.rerun { "safe_to_rerun" } else { "steps" };
-            if !self.bid.take_over_to_run(doubt, Duration::ZERO).await? {
+            // If the store fails here, the caller's next try may well run the work.
+            let taken = self.bid.take_over_to_run(doubt, Duration::ZERO).await;
+            if !taken.map_err(|_| Error::InProgress)? {
                 return Ok(Turn::Wait(Error::InProgress));
             }
             self.bid.inherits_doubt = true;
-            self.bid.idempotency.emit(What::Settled { how });
+            self.bid.idempotency.emit_about(&self.bid.id, What::Settled { how });
             return Ok(Turn::Owner);
         }
         let unsettled = self.bid.idempotency.0.settings.settle.saturating_sub(doubt.age);
@@ -229,9 +234,9 @@ impl<R, C> Duplicate<'_, R, C> {
             return Ok(Turn::LookAgain);
         }
         let how = if found.is_some() { "found" } else { "never_happened" };
-        self.bid.idempotency.emit(What::Settled { how });
+        self.bid.idempotency.emit_about(&self.bid.id, What::Settled { how });
         let Some(value) = found else { return Ok(Turn::Owner) };
-        let payload = self.bid.idempotency.encode(self.codec, &value);
+        let payload = self.bid.idempotency.encode(&self.bid.id, self.codec, &value);
         let recorded = self.bid.complete(payload).await;
         Ok(Turn::Answered(Outcome { value, replayed: true, recorded }))
     }

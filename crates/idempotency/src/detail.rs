@@ -23,6 +23,18 @@ pub enum DoubtCause {
     OwnerLost,
 }
 
+impl std::fmt::Display for DoubtCause {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Failed => "failed",
+            Self::Panicked => "panicked",
+            Self::Dropped => "dropped",
+            Self::Reopened => "reopened",
+            Self::OwnerLost => "owner lost",
+        })
+    }
+}
+
 // Records outlive releases, so these fields can be added to and not changed. The default of each is
 // the safe one, for a record that says nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::poll_immediate;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use staunch_core::events::{Emitter, Event, What};
+use staunch_core::events::{Emitter, Event, Part, What};
 use staunch_core::{ByClass, Deadline, deadline::within_current};
 
 use crate::background::Background;
@@ -16,7 +16,10 @@ use crate::key::{self, MAX_NAME_LEN};
 use crate::settings::{LONGEST, Settings};
 use crate::store::{Payload, RecordId, Reply, Step};
 use crate::waiting::Waiters;
-use crate::{Call, Claim, Doubt, Error, Key, NoRecovery, Outcome, Store, StoreError, Unclassified};
+use crate::{
+    Call, Claim, Doubt, DoubtCause, Error, Key, NoRecovery, Outcome, Store, StoreError,
+    Unclassified,
+};
 
 /// Runs one kind of work at most once for each [`Key`]. Cheap to clone.
 ///
@@ -41,7 +44,7 @@ impl Idempotency {
             settings: Settings::default(),
             prefix: RecordId::prefix(name.as_ref()),
             store: Arc::new(store),
-            events: Emitter::new(name.as_ref()),
+            events: Emitter::new(name.as_ref()).of(Part::Idempotency),
             waiters: Arc::default(),
             background: Arc::default(),
         }))
@@ -135,7 +138,7 @@ impl Idempotency {
     pub fn step(&self, step: &str) -> Self {
         let (name, inner) = (format!("{}/{step}", self.name()), Inner::clone(&self.0));
         let settings = Settings { window: inner.settings.doubt_window(), ..inner.settings };
-        let events = inner.events.renamed(&name);
+        let events = inner.events.renamed(&name).of(Part::Idempotency);
         Self(Arc::new(Inner { settings, prefix: RecordId::prefix(&name), events, ..inner }))
     }
 
@@ -220,35 +223,50 @@ impl Idempotency {
         reply.inspect_err(|error| self.0.events.store_failed(step.action.name(), error))
     }
 
-    pub(crate) fn encode<T>(&self, codec: &impl Codec<T>, value: &T) -> Payload {
+    pub(crate) fn encode<T>(&self, id: &RecordId, codec: &impl Codec<T>, value: &T) -> Payload {
         let limit = self.0.settings.max_result_size;
         match codec.encode(value) {
             Ok(bytes) if bytes.len() <= limit => Payload::Value(bytes),
             Ok(large) => {
                 let bytes = large.len();
-                self.emit(What::TooLarge { bytes });
+                self.emit_about(id, What::TooLarge { bytes });
                 Payload::Unstorable(format!(
                     "it has {bytes} bytes, and `max_result_size` is {limit}"
                 ))
             }
             Err(reason) => {
-                self.emit(What::Unreadable);
+                self.0.events.emit_about(What::Unreadable, id.log_id(), Some(reason.to_string()));
                 Payload::Unstorable(reason.to_string())
             }
         }
     }
 
-    pub(crate) fn replay<T>(&self, codec: &impl Codec<T>, payload: Payload) -> Result<T, Error> {
+    pub(crate) fn replay<T>(
+        &self,
+        id: &RecordId,
+        codec: &impl Codec<T>,
+        payload: Payload,
+    ) -> Result<T, Error> {
         let value = match payload {
             Payload::Value(bytes) => codec.decode(bytes),
             Payload::Unstorable(reason) => Err(CodecError::new(reason)),
         };
-        self.emit(if value.is_ok() { What::Replayed } else { What::Unreadable });
+        match &value {
+            Ok(_) => self.0.events.emit(What::Replayed),
+            Err(reason) => {
+                self.0.events.emit_about(What::Unreadable, id.log_id(), Some(reason.to_string()))
+            }
+        }
         value.map_err(Error::Unreplayable)
     }
 
-    pub(crate) fn emit(&self, what: What) {
-        self.0.events.emit(what);
+    pub(crate) fn emit_about(&self, id: &RecordId, what: What) {
+        self.0.events.emit_about(what, id.log_id(), None);
+    }
+
+    pub(crate) fn report_doubt(&self, id: &RecordId, cause: DoubtCause, failure: Option<&str>) {
+        let cause = failure.map_or_else(|| cause.to_string(), |kind| format!("{cause}: {kind}"));
+        self.0.events.emit_about(What::InDoubt, id.log_id(), Some(cause));
     }
 }
 

@@ -180,6 +180,15 @@ impl RecordId {
         Self(format!(":next-try:{}", self.0).into())
     }
 
+    /// The name of the `Idempotency` that it belongs to.
+    pub(crate) fn name(&self) -> String {
+        percent_decode_str(self.0.split(':').next().unwrap_or_default()).decode_utf8_lossy().into()
+    }
+
+    pub(crate) fn log_id(&self) -> String {
+        staunch_store::watch::log_id("record", &self.0)
+    }
+
     /// A hash of this ID in the shape of a UUID (version 8), which services accept as a key.
     pub(crate) fn downstream_key(&self) -> String {
         let mut hash = Sha256::digest(self.0.as_bytes());

@@ -1,15 +1,18 @@
 //! What an operator can see and settle.
 
+use std::{convert::Infallible, time::Duration};
+
 use futures_util::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use staunch_core::events::What;
+use staunch_store::watch::keep_reading;
 
 use crate::codec::{Codec, CodecError};
 use crate::detail::Detail;
 use crate::ownership::Ownership;
 use crate::store::{Action, Page, Payload, Reply, State, Step, Token};
-use crate::{Call, Doubt, DoubtCause, Error, Idempotency, Key, Recovery, StoreError};
+use crate::{Call, Doubt, DoubtCause, Error, Idempotency, Key, Recovery, Store, StoreError};
 
 const LARGEST_PAGE: usize = 10_000;
 
@@ -65,7 +68,53 @@ impl Idempotency {
     /// One page of about `limit` records in doubt. Pass `None`, then each page's `next`, until
     /// that is `None`. On Redis a page may be empty, or repeat a record.
     pub async fn in_doubt(&self, cursor: Option<&str>, limit: usize) -> Result<Page<Doubt>, Error> {
-        let page = self.0.store.in_doubt(&self.0.prefix, cursor, limit.clamp(1, LARGEST_PAGE));
+        self.doubts_under(&self.0.prefix, cursor, limit).await
+    }
+
+    /// As [`in_doubt`](Self::in_doubt), for every name in `store`.
+    pub async fn all_in_doubt(
+        store: impl Store,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<Doubt>, Error> {
+        Self::new("all", store).doubts_under("", cursor, limit).await
+    }
+
+    /// Keeps the gauges `staunch_doubts` and `staunch_doubts_oldest_seconds` true, by reading the
+    /// store every 15 s. Spawn it.
+    pub async fn keep_gauges(self) -> Infallible {
+        keep_reading(|| async {
+            match self.count_doubts().await {
+                Ok((count, oldest)) => {
+                    self.0.events.set_gauge(("doubts", None), count as f64);
+                    self.0.events.set_gauge(("doubts_oldest_seconds", None), oldest.as_secs_f64());
+                }
+                Err(error) => self.0.events.store_failed("gauges", error),
+            }
+        })
+        .await
+    }
+
+    async fn count_doubts(&self) -> Result<(usize, Duration), Error> {
+        let (mut count, mut oldest, mut cursor) = (0, Duration::ZERO, None);
+        loop {
+            let page = self.in_doubt(cursor.as_deref(), 1000).await?;
+            count += page.items.len();
+            oldest = page.items.iter().map(Doubt::age).fold(oldest, Duration::max);
+            cursor = page.next;
+            if cursor.is_none() {
+                return Ok((count, oldest));
+            }
+        }
+    }
+
+    async fn doubts_under(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<Doubt>, Error> {
+        let page = self.0.store.in_doubt(prefix, cursor, limit.clamp(1, LARGEST_PAGE));
         let page = tokio::time::timeout(self.0.settings.store_timeout, page).await;
         let page = page.unwrap_or(Err(StoreError::TimedOut))?;
         let doubts = page.items.iter().filter_map(|(id, record)| Doubt::of(id, record));
@@ -170,7 +219,7 @@ impl<J, R, C> Call<J, R, C> {
     {
         let idempotency = &self.idempotency;
         let action = match answer {
-            Recovery::Found(value) => match idempotency.encode(&self.codec, &value) {
+            Recovery::Found(value) => match idempotency.encode(&doubt.id, &self.codec, &value) {
                 Payload::Unstorable(reason) => {
                     return Err(Error::Unreplayable(CodecError::new(reason)));
                 }
@@ -190,7 +239,7 @@ impl<J, R, C> Call<J, R, C> {
         if bid.finish(action).await? != Reply::Applied && completes {
             return Err(Error::NotInDoubt);
         }
-        idempotency.emit(What::Settled { how });
+        idempotency.emit_about(&doubt.id, What::Settled { how });
         Ok(())
     }
 }

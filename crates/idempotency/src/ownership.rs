@@ -181,7 +181,7 @@ impl Ownership {
         let failure = classifier.classify(&result);
         let result = match result {
             Ok(value) if failure.is_none() => {
-                let payload = self.idempotency.encode(&codec, &value);
+                let payload = self.idempotency.encode(&self.id, &codec, &value);
                 let recorded = self.complete(payload).await;
                 return Ok(Outcome { value, replayed: false, recorded });
             }
@@ -194,12 +194,13 @@ impl Ownership {
         let unharmed = is_refusal || claim.says_nothing_happened();
         let in_doubt = !unharmed || self.inherits_doubt;
         if in_doubt {
-            self.idempotency.emit(What::InDoubt);
+            let kind = classifier.kind(&result).map(|kind| kind.to_string());
+            self.idempotency.report_doubt(&self.id, DoubtCause::Failed, kind.as_deref());
             // A doubt that arose in this process is only assumed, as by `Unclassified`.
             let saw_effect = nested.acted || (failure.may_have_taken_effect && !failure.local);
             self.ending = claim.change(|detail| {
                 detail.cause = DoubtCause::Failed;
-                detail.failure = classifier.kind(&result).map(|kind| kind.to_string());
+                detail.failure = kind;
                 detail.saw_no_effect = !saw_effect && !self.inherits_doubt;
             });
         }
@@ -221,7 +222,7 @@ impl Ownership {
             return Ok(());
         }
         self.owed = None;
-        self.idempotency.emit(What::LeaseLost);
+        self.idempotency.emit_about(&self.id, What::LeaseLost);
         Err(Error::InProgress)
     }
 
@@ -258,7 +259,7 @@ impl Ownership {
         while !refused.load(Relaxed) {
             lease::keep(lease, asked_at, renew).await;
             if claim.lose() {
-                self.idempotency.emit(What::LeaseLost);
+                self.idempotency.emit_about(&self.id, What::LeaseLost);
             }
             let now = Instant::now();
             asked_at = now.checked_sub(lease / 3).unwrap_or(now);
@@ -274,7 +275,7 @@ impl Ownership {
             // Someone recovered this very result meanwhile.
             Ok(Reply::Refused(Some(record))) if record.state == State::Done(payload) => is_value,
             Ok(Reply::Refused(_)) => {
-                self.idempotency.emit(What::LeaseLost);
+                self.idempotency.emit_about(&self.id, What::LeaseLost);
                 false
             }
             Err(_) => false,
@@ -300,15 +301,15 @@ impl Ownership {
 
 impl Drop for Ownership {
     fn drop(&mut self) {
+        let cause =
+            if std::thread::panicking() { DoubtCause::Panicked } else { DoubtCause::Dropped };
         if let Some(claim) = &self.running {
-            let cause =
-                if std::thread::panicking() { DoubtCause::Panicked } else { DoubtCause::Dropped };
             self.ending = claim.change(|detail| detail.cause = cause);
         }
         self.owed.take_if(|it| matches!(it, Action::Release) && self.token.has_withdrawn());
         if let Some(action) = self.owed.take() {
             if matches!(action, Action::Renew { .. }) {
-                self.idempotency.emit(What::InDoubt);
+                self.idempotency.report_doubt(&self.id, cause, None);
             }
             background::send(&self.idempotency, &self.id, self.step(action));
         }

@@ -49,6 +49,16 @@ impl Doubt {
         answer.await.unwrap_or(Recovery::Unknown)
     }
 
+    /// The name of the `Idempotency` that it belongs to.
+    pub fn name(&self) -> String {
+        self.id.name()
+    }
+
+    /// What events and the command `staunch` call it. It is a hash of its name and key.
+    pub fn log_id(&self) -> String {
+        self.id.log_id()
+    }
+
     /// The key of the run in doubt.
     pub fn key(&self) -> &Key {
         &self.key

@@ -13,7 +13,10 @@ use std::{
 use parking_lot::Mutex;
 use staunch_core::{
     ByError, Class, Classify, Error, Idle, Stop,
-    events::{Emitter, What},
+    events::{
+        Emitter, Part, What,
+        gauges::{self, Gauge, Gauges},
+    },
     gate::{Admission, Call, Gate, Now, Verdict},
     internal::Padded,
     nested::DetachedWork,
@@ -72,12 +75,13 @@ impl Limiter {
             counts_slots: AtomicBool::new(false),
             adapts: AtomicBool::new(false),
             limits_rate: AtomicBool::new(false),
-            events,
+            events: events.of(Part::Limit),
             slots: Slots::new(),
             controller: Padded::default(),
             rate: Arc::default(),
         }));
         limiter.configure(limits);
+        gauges::watch(Arc::<Shared>::downgrade(&limiter.0));
         limiter
     }
 
@@ -239,6 +243,23 @@ impl Gate for Limiter {
                 self.0.slots.release();
             }
         }
+    }
+}
+
+impl Gauges for Shared {
+    fn name(&self) -> &str {
+        self.events.name()
+    }
+
+    fn read(&self) -> Vec<(Gauge, f64)> {
+        let slots = &self.slots;
+        let values = [
+            ("limit", slots.limit()),
+            ("limit_in_flight", slots.in_flight()),
+            ("limit_waiting", slots.waiting()),
+        ];
+        let values = values.into_iter().filter(|_| self.counts_slots.load(Relaxed));
+        values.map(|(gauge, value)| ((gauge, None), value.into())).collect()
     }
 }
 

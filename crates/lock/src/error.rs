@@ -22,6 +22,8 @@ pub enum Error {
     Invalid(#[from] SettingError),
 }
 
+staunch_core::known_cause!(Error);
+
 /// Only [`Error::Lost`] can follow guarded work.
 impl Classify for Error {
     fn class(&self) -> Class {

@@ -14,6 +14,7 @@ use tokio::{
     task::JoinSet,
     time::{Instant, timeout_at},
 };
+use tracing::Instrument;
 
 use crate::{
     Backend, Courier, Message,
@@ -117,7 +118,9 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
             };
             let (this, tenure) = (self.clone(), tenure.clone());
             running.spawn(async move {
-                let fate = this.courier.handle(&mut row, &tenure, &this.worker).await;
+                let span = this.courier.span(&row);
+                let fate =
+                    this.courier.handle(&mut row, &tenure, &this.worker).instrument(span).await;
                 drop(turn);
                 this.recorder.record(row, owner, fate, place);
             });

@@ -5,7 +5,7 @@ use std::{fmt, panic::AssertUnwindSafe, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use staunch_core::{
     Class, Deadline, SettingError,
-    events::{Emitter, Event},
+    events::{Emitter, Event, Part, SPANS, TraceContext},
 };
 use staunch_policy::Policy;
 use staunch_store::due::{Carried, Schedule, Tenure, Worker};
@@ -61,7 +61,7 @@ impl<M: Message, DB: Backend> Outbox<M, DB> {
                 stores_error_text: false,
             },
             at_once: 64,
-            events: Emitter::new(self.name.clone()),
+            events: Emitter::new(self.name.clone()).of(Part::Outbox),
         }
     }
 }
@@ -134,6 +134,16 @@ impl<M: Message, DB: Backend> Courier<M, DB> {
         SettingError::unless(is_sensible, "lease", lease, "it must be from 100 ms to a day")?;
         let is_sensible = (1..=100_000).contains(&self.at_once);
         SettingError::unless(is_sensible, "at_once", self.at_once, "it must be from 1 to 100,000")
+    }
+
+    /// The span of one claimed row, in the trace of its enqueue.
+    pub(crate) fn span(&self, row: &Row) -> tracing::Span {
+        let span = tracing::info_span!(
+            target: SPANS, parent: None, "delivery", id = row.id, otel.kind = "consumer",
+            messaging.destination.name = &*self.outbox.name, messaging.message.id = row.key,
+        );
+        TraceContext::restore(&span, row.trace.as_deref());
+        span
     }
 
     /// Does what is due for one claimed row.

@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use sqlx::Pool;
-use staunch_core::SettingError;
+use staunch_core::{SettingError, events::TraceContext};
 use staunch_store::{
     AnyTransaction,
     codec::{Codec, Serde},
@@ -109,7 +109,8 @@ impl<'a, M: Message, DB: Backend> IntoFuture for Enqueue<'a, M, DB> {
                 return Err(unfit("its delay is over 100 years".into()));
             }
             let key = Owner::random().to_string();
-            let row = NewRow { key, order_key, payload: &payload, delay };
+            let row =
+                NewRow { key, order_key, payload: &payload, delay, trace: TraceContext::save() };
             outbox.storage.insert(transaction, row).await?;
             transaction.wake_at_commit(&outbox.wake);
             Ok(())

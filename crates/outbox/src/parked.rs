@@ -1,9 +1,15 @@
 //! What an operator can see and do.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    convert::Infallible,
+    time::{Duration, SystemTime},
+};
 
-use staunch_core::Deadline;
-use staunch_store::StoreError;
+use staunch_core::{
+    Deadline,
+    events::{Emitter, Part},
+};
+use staunch_store::{StoreError, watch::keep_reading};
 
 use crate::{Backend, Message, Outbox, delivery::time, storage::History};
 
@@ -69,6 +75,8 @@ pub struct Counts {
     pub no_effect: u64,
     /// Those in [`Pile::InDoubt`].
     pub in_doubt: u64,
+    /// How long ago the oldest in either pile was enqueued.
+    pub oldest_parked: Duration,
 }
 
 /// Each of these fails if the database does, or takes over a minute or the current deadline.
@@ -77,18 +85,39 @@ impl<M: Message, DB: Backend> Outbox<M, DB> {
     pub async fn count(&self) -> Result<Counts, StoreError> {
         let mut counts = Counts::default();
         for (state, count, age) in in_time(self.storage.count()).await? {
-            let count = count.unsigned_abs();
-            if state == Pile::NoEffect.name() {
-                counts.no_effect = count;
-            } else if state == Pile::InDoubt.name() {
-                counts.in_doubt = count;
-            } else {
-                let age = Duration::try_from_secs_f64(age).unwrap_or_default();
-                counts.oldest_waiting = counts.oldest_waiting.max(age);
-                counts.waiting += count;
-            }
+            let (total, oldest) = match state {
+                _ if state == Pile::NoEffect.name() => {
+                    (&mut counts.no_effect, &mut counts.oldest_parked)
+                }
+                _ if state == Pile::InDoubt.name() => {
+                    (&mut counts.in_doubt, &mut counts.oldest_parked)
+                }
+                _ => (&mut counts.waiting, &mut counts.oldest_waiting),
+            };
+            *total += count.unsigned_abs();
+            *oldest = (*oldest).max(Duration::try_from_secs_f64(age).unwrap_or_default());
         }
         Ok(counts)
+    }
+
+    /// Keeps the gauges `staunch_outbox_messages` and `staunch_outbox_oldest_seconds` true, by
+    /// [counting](Self::count) every 15 s, or less often if that is slow. Spawn it.
+    pub async fn keep_gauges(self) -> Infallible {
+        let events = Emitter::new(self.name.clone()).of(Part::Outbox);
+        let set = |gauge, state, value| events.set_gauge((gauge, Some(("state", state))), value);
+        keep_reading(|| async {
+            match self.count().await {
+                Ok(counts) => {
+                    set("outbox_messages", "waiting", counts.waiting as f64);
+                    set("outbox_messages", "parked_no_effect", counts.no_effect as f64);
+                    set("outbox_messages", "parked_in_doubt", counts.in_doubt as f64);
+                    set("outbox_oldest_seconds", "waiting", counts.oldest_waiting.as_secs_f64());
+                    set("outbox_oldest_seconds", "parked", counts.oldest_parked.as_secs_f64());
+                }
+                Err(error) => events.store_failed("gauges", error),
+            }
+        })
+        .await
     }
 
     /// Up to `limit` messages of one pile, and at most 1,000, in the order of their IDs, starting

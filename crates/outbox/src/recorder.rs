@@ -79,7 +79,13 @@ impl<DB: Backend> Recorder<DB> {
                 continue;
             }
             for (change, place) in changes.iter().zip(places) {
-                self.events.emit(What::Message { outcome: outcome(&change.fate) });
+                let what = What::Message { outcome: outcome(&change.fate) };
+                match &change.fate {
+                    Fate::Parked { cause, .. } => {
+                        self.events.emit_about(what, change.id, Some(cause.clone()))
+                    }
+                    _ => self.events.emit(what),
+                }
                 if change.fate == Fate::Delivered {
                     place.finish();
                 }

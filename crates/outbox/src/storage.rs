@@ -34,6 +34,7 @@ pub struct NewRow<'a> {
     pub order_key: Option<&'a str>,
     pub payload: &'a [u8],
     pub delay: Duration,
+    pub trace: Option<String>,
 }
 
 /// A row as a claim or an operator reads it. Times are seconds since 1970.
@@ -47,6 +48,7 @@ pub struct Row {
     pub was_cut_off: bool,
     pub history: History,
     pub enqueued: f64,
+    pub trace: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -183,6 +185,7 @@ macro_rules! read_row {
                 in_doubt: $row.try_get(6)?,
             },
             enqueued: $row.try_get(7)?,
+            trace: $row.try_get("trace")?,
         }
     };
 }

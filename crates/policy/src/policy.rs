@@ -10,7 +10,11 @@ use std::{
 
 use parking_lot::Mutex;
 use staunch_breaker::{Breaker, Circuit, State};
-use staunch_core::{Idle, Keyed, SettingError, events::Emitter, internal::WeakList};
+use staunch_core::{
+    Idle, Keyed, SettingError,
+    events::{Emitter, gauges},
+    internal::WeakList,
+};
 use staunch_limit::Limiter;
 use staunch_retry::{Engine, Retry};
 
@@ -77,6 +81,7 @@ impl Policy {
         let Family { settings, retry_events, engines } = &mut *family.lock();
         let engine = Arc::new(Engine::new(retry_events.clone(), settings.plan(), gates()));
         engines.push(Arc::downgrade(&engine));
+        gauges::watch(Arc::<Engine<_>>::downgrade(&engine));
         let member =
             Member { family: family.clone(), keyed: Mutex::default(), hosts: Mutex::default() };
         Self { engine, member: Arc::new(member) }

@@ -103,6 +103,8 @@ impl Error {
     }
 }
 
+staunch_core::known_cause!(Error);
+
 impl Classify for Error {
     fn class(&self) -> Class {
         match self.kind {

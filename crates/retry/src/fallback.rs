@@ -9,7 +9,7 @@ use std::{
 
 use staunch_core::{
     Class, Error, NestedCalls, Stop,
-    events::{Emitter, Event, What},
+    events::{Emitter, Event, Part, What},
     nested::FailedResponse,
 };
 use tower_layer::Layer;
@@ -117,7 +117,7 @@ impl<F> FallbackLayer<F> {
         F: Fn(Error<E>) -> Fut,
         Fut: Future<Output = Result<T, Error<E>>>,
     {
-        Self { events: Emitter::new(name), fallback }
+        Self { events: Emitter::new(name).of(Part::Fallback), fallback }
     }
 
     /// Sends `listener` an event each time that the fallback answers.

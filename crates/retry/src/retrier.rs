@@ -2,7 +2,10 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use staunch_core::{Idle, events::Emitter};
+use staunch_core::{
+    Idle,
+    events::{Emitter, gauges},
+};
 
 use crate::{Engine, Plan};
 
@@ -13,7 +16,9 @@ pub struct Retrier(pub(crate) Arc<Engine>);
 
 impl Retrier {
     pub(crate) fn new(events: Emitter, plan: Plan) -> Self {
-        Self(Arc::new(Engine::new(events, plan, ())))
+        let engine = Arc::new(Engine::new(events, plan, ()));
+        gauges::watch(Arc::<Engine>::downgrade(&engine));
+        Self(engine)
     }
 }
 

@@ -90,6 +90,11 @@ impl Retry {
         Self::default()
     }
 
+    /// Exactly `delay` between attempts, with no jitter.
+    pub fn every(delay: Duration) -> Self {
+        Self::new().backoff(Backoff::constant(delay).jitter(Jitter::None))
+    }
+
     /// For reconnect loops: no attempt limit, no budget and no limit on a server's hint. It also
     /// outwaits an open breaker and inner policies that gave up. Only success, a deadline or a
     /// failure that must not be retried ends the call, so mark it `idempotent` if it can time out.

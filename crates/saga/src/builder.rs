@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use staunch_core::{
     Class, SettingError,
-    events::{Emitter, Event},
+    events::{Emitter, Event, Part},
 };
 use staunch_policy::Policy;
 
@@ -52,7 +52,7 @@ impl<I: Value> Saga<I> {
             retry_undo_for: Duration::from_secs(3 * 86_400),
             settle_for: Duration::from_secs(300),
             stores_error_text: false,
-            events: Emitter::new(name),
+            events: Emitter::new(name).of(Part::Saga),
         };
         SagaBuilder { definition, outputs: PhantomData }
     }

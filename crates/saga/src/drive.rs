@@ -2,11 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use staunch_core::events::{SPANS, TraceContext};
 use staunch_core::{BoxError, Class, Deadline, events::What};
 use staunch_store::due::Tenure;
+use staunch_store::watch::log_id;
+use tracing::{Instrument, Span};
 
 use crate::{
-    Error, ParkReason, Status, StepError, StepKey, Value,
+    Error, ParkReason, Parked, Status, StepError, StepKey, Value,
     builder::Definition,
     decide::Decision,
     progress::{Next, Progress},
@@ -55,6 +58,12 @@ impl<I: Value> Shared<I> {
         let read = self.read_own(&mut record);
         let (id, name) = (&record.id, self.definition.name());
         let mut log = Log { shared: self, id, held: &held, entries: 0 };
+        let log_id = || log_id(name, id);
+        let parent = matches!(origin, Origin::Caller(_)).then(|| Span::current().id()).flatten();
+        let span = tracing::info_span!(target: SPANS, parent: parent, "saga", otel.name = name, id = log_id());
+        if let (Origin::TakenOver, Ok((progress, _))) = (&origin, &read) {
+            TraceContext::restore(&span, progress.trace.as_deref());
+        }
         let run = async {
             match read {
                 Ok((progress, input)) => Driver::new(log, progress, input, origin).run().await,
@@ -65,11 +74,11 @@ impl<I: Value> Shared<I> {
         let renew = || self.ask("renew", self.store.renew(name, id, held.lease));
         let ending = tokio::select! {
             biased;
-            ending = run => ending,
+            ending = run.instrument(span) => ending,
             () = held.tenure.keep(&self.writes, renew) => Err(Error::Unfinished),
         };
         if let Err(Error::Unfinished) = ending {
-            self.definition.events.emit(What::LeaseLost);
+            self.definition.events.emit_about(What::LeaseLost, log_id(), None);
         }
         ending
     }
@@ -109,7 +118,10 @@ impl<I: Value> Log<'_, I> {
         source: Option<BoxError>,
     ) -> Ending {
         self.write(progress, Status::Parked, Some(reason.name()), Some(Duration::ZERO)).await?;
-        self.report(Status::Parked.name());
+        let (events, what) =
+            (&self.shared.definition.events, What::Saga { outcome: Status::Parked.name() });
+        let cause = Parked::new(self.id, progress, reason, None).explain();
+        events.emit_about(what, log_id(events.name(), self.id), Some(cause));
         Err(Error::Parked { reason, source })
     }
 

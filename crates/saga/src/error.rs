@@ -56,10 +56,7 @@ pub enum Error {
         source: Option<BoxError>,
     },
     /// The saga is neither done nor undone, and stays so until it is resumed.
-    #[error(
-        "the saga is parked, because {reason}, and some of it may have taken effect; deal with \
-         that, then call `resume`"
-    )]
+    #[error("the saga is parked, because {reason}; deal with that, then call `resume`")]
     #[non_exhaustive]
     Parked {
         /// Why.
@@ -89,9 +86,11 @@ pub enum Error {
     #[error("no saga with that ID is parked")]
     NotParked,
     /// The store failed. A start may have been logged even so, and will then be picked up.
-    #[error("the saga store failed, though the request may have taken effect")]
+    #[error("the saga store failed")]
     Store(#[source] StoreError),
 }
+
+staunch_core::known_cause!(Error);
 
 impl Classify for Error {
     fn class(&self) -> Class {

@@ -27,6 +27,7 @@ mod drive;
 mod error;
 mod key;
 mod memory;
+mod operator;
 mod parked;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -44,6 +45,7 @@ pub use builder::SagaBuilder;
 pub use error::{Error, ParkReason};
 pub use key::{InvalidStepKey, StepKey};
 pub use memory::MemoryStore;
+pub use operator::Operator;
 pub use parked::Parked;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresStore;

@@ -1,9 +1,9 @@
 //! What an operator can see of parked sagas, and do with them.
 
-use std::time::SystemTime;
+use std::{convert::Infallible, time::SystemTime};
 
 use staunch_core::deadline::within_current;
-use staunch_store::background;
+use staunch_store::{background, watch::keep_reading};
 
 use crate::{
     Error, Outputs, ParkReason, Saga, Status, Value,
@@ -35,18 +35,35 @@ pub struct Parked {
 }
 
 impl Parked {
-    fn of(record: Record) -> Self {
-        let progress = Progress::read(&record.progress).ok();
+    pub(crate) fn of(record: &Record) -> Self {
+        let reason = ParkReason::named(record.reason.as_deref());
+        Self::new(&record.id, &record.progress, reason, record.parked_at)
+    }
+
+    pub(crate) fn new(
+        id: &str,
+        progress: &str,
+        reason: ParkReason,
+        since: Option<SystemTime>,
+    ) -> Self {
+        let progress = Progress::read(progress).ok();
         let progress = progress.as_ref();
         Self {
-            id: record.id,
-            reason: ParkReason::named(record.reason.as_deref()),
+            id: id.into(),
+            reason,
             step: progress.and_then(Progress::next_step).map(Into::into),
             is_undoing: progress.is_some_and(|it| !matches!(it.next(), Next::Do(_))),
             failures: progress.map_or(0, |it| it.retry.failures),
             cause: progress.and_then(|it| it.retry.cause.clone()),
-            since: record.parked_at,
+            since,
         }
+    }
+
+    /// Its reason, step and cause, in one line.
+    pub(crate) fn explain(&self) -> String {
+        let step = self.step.as_ref().map(|step| format!("at the step {step:?}"));
+        let parts = [Some(self.reason.to_string()), step, self.cause.clone()];
+        Vec::from_iter(parts.into_iter().flatten()).join("; ")
     }
 }
 
@@ -55,7 +72,29 @@ impl<I: Value, O: Outputs> Saga<I, O> {
     pub async fn parked(&self, after: Option<&str>, limit: u32) -> Result<Vec<Parked>, Error> {
         let (shared, after) = (&self.shared, after.unwrap_or_default());
         let page = shared.store.parked(shared.definition.name(), after, limit);
-        Ok(shared.ask("parked", page).await?.into_iter().map(Parked::of).collect())
+        Ok(shared.ask("parked", page).await?.iter().map(Parked::of).collect())
+    }
+
+    /// Keeps the gauges `staunch_sagas_parked` and `staunch_sagas_parked_oldest_seconds` true, by
+    /// reading the store every 15 s. Spawn it.
+    pub async fn keep_gauges(self) -> Infallible {
+        let events = &self.shared.definition.events;
+        keep_reading(|| async {
+            let (mut count, mut oldest, mut after) = (0, SystemTime::now(), None::<String>);
+            // A failure has been reported, and leaves the gauges as they were.
+            while let Ok(mut page) = self.parked(after.as_deref(), 100).await {
+                count += page.len();
+                oldest = page.iter().filter_map(|it| it.since).fold(oldest, SystemTime::min);
+                after = page.pop().map(|last| last.id);
+                if after.is_none() {
+                    let age = oldest.elapsed().ok().filter(|_| count > 0).unwrap_or_default();
+                    events.set_gauge(("sagas_parked", None), count as f64);
+                    return events
+                        .set_gauge(("sagas_parked_oldest_seconds", None), age.as_secs_f64());
+                }
+            }
+        })
+        .await
     }
 
     /// Tries a parked saga's step afresh, and gives the saga's outcome as [`run`](Self::run) does.

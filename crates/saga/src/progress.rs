@@ -7,6 +7,7 @@
 //!    saga that is `idle` has begun nothing, and it writes again before it does.
 
 use serde::{Deserialize, Serialize};
+use staunch_core::events::TraceContext;
 
 use crate::{ParkReason, Status, StepError, store::Owner};
 
@@ -25,6 +26,9 @@ pub(crate) struct Progress {
     /// Format 2. A saga that has none of it is written in format 1.
     #[serde(default, skip_serializing_if = "Retry::is_empty")]
     pub retry: Retry,
+    /// Format 2, too: the trace that it was started in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<String>,
 }
 
 /// What a saga remembers between tries.
@@ -66,7 +70,17 @@ impl Progress {
     pub fn new(version: u32, steps: Vec<String>, fingerprint: String) -> Self {
         let run = Owner::random().to_string();
         let (outputs, undo, retry) = Default::default();
-        Self { format: 1, version, steps, fingerprint, run, outputs, undo, retry }
+        Self {
+            format: 1,
+            version,
+            steps,
+            fingerprint,
+            run,
+            outputs,
+            undo,
+            retry,
+            trace: TraceContext::save(),
+        }
     }
 
     pub fn read(text: &str) -> Result<Self, ParkReason> {
@@ -85,7 +99,7 @@ impl Progress {
     }
 
     pub fn write(&mut self) -> String {
-        self.format = if self.retry.is_empty() { 1 } else { 2 };
+        self.format = if self.retry.is_empty() && self.trace.is_none() { 1 } else { 2 };
         serde_json::to_string(self).expect("numbers and strings always serialise")
     }
 

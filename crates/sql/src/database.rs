@@ -8,7 +8,7 @@ use std::{
 
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
-use staunch_core::events::{Emitter, Event, What};
+use staunch_core::events::{Emitter, Event, Part, What};
 use staunch_store::{Backlog, Connections};
 
 use crate::{
@@ -67,7 +67,7 @@ impl<DB: Backend> Database<DB> {
             timeout: None,
             // Short enough to learn the outcome within a standard policy's attempt.
             commit_timeout: Duration::from_secs(5),
-            events: Emitter::new("sql"),
+            events: Emitter::new("sql").of(Part::Database),
         }
     }
 
@@ -89,7 +89,7 @@ impl<DB: Backend> Database<DB> {
     /// Its name in events, in place of `sql`.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
-        Self { events: self.events.renamed(name), ..self }
+        Self { events: self.events.renamed(name).of(Part::Database), ..self }
     }
 
     /// Sends `listener` an event for each transaction that ends.

@@ -50,9 +50,10 @@ pub use staunch_core::Summary;
 #[cfg(feature = "testing")]
 pub use staunch_core::testing;
 pub use staunch_core::{
-    BoxError, Boxed, ByCauses, ByClass, ByError, CancellationToken, Class, Classifier, Classify,
-    Deadline, Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer,
+    BoxError, Boxed, ByCauses, ByClass, ByError, ByReport, CancellationToken, Class, Classifier,
+    Classify, Deadline, Error, Failure, Idle, KeyRefusal, Keyed, Kind, Lift, LiftFuture, LiftLayer,
     SettingError, StdErrorElseUseIntoAnyhowOrBoxed, Stop, WithText, causes, deadline, events, gate,
+    known_cause,
 };
 #[cfg(feature = "derive")]
 pub use staunch_derive::Classify;

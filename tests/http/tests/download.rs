@@ -150,6 +150,8 @@ async fn a_changed_file_is_an_error_even_if_the_server_ignores_if_range() {
         (V1, (part(400, 1000, 1000, "etag: \"2\""), 400..1000)),
         (V1, (part(400, 2000, 2000, "x: no version"), 400..2000)),
         (V1, ("416 No\ncontent-length: 0\ncontent-range: bytes */400".into(), 0..0)),
+        (V1, (part(400, 1000, 1000, "x: no version"), 400..1000)),
+        (V1, (part(400, 1000, 1000, "etag: \"1\"\ncontent-encoding: gzip"), 400..1000)),
         (OLD, (part(400, 1000, 1000, FRESH), 400..1000)),
     ];
     for (version, reply) in replies {
@@ -165,7 +167,13 @@ async fn what_cannot_be_resumed_safely_is_an_error() {
         assert!(matches!(error.last(), Some(DownloadError::NoVersion)), "{error}");
     }
     let gap = cut_then(V1, |_| (part(500, 1000, 1000, V1), 500..1000)).await.unwrap_err();
-    assert!(matches!(gap.last(), Some(DownloadError::WrongRange)), "{gap}");
+    assert!(matches!(gap.last(), Some(DownloadError::WrongResponse(_))), "{gap}");
+
+    for status in ["202 Accepted", "206 Partial", "302 Found", "304 Not Modified"] {
+        let server = serve(move |_| (format!("{status}\ncontent-length: 4"), 0..4)).await;
+        let error = download(&server).await.unwrap_err();
+        assert!(matches!(error.last(), Some(DownloadError::WrongResponse(_))), "{error}");
+    }
 
     let (server, http) = (serve(|_| panic!("it must not ask")).await, Client::new());
     for request in [http.post(&server.url), http.get(&server.url).header("range", "bytes=5-")] {

@@ -12,8 +12,10 @@ pub struct Event {
     pub source: std::sync::Arc<str>,
     /// What happened.
     pub what: What,
-    /// The store's own error, for [`What::StoreFailed`].
+    /// Why, for a warning. It may be a store's own error.
     pub cause: Option<String>,
+    /// The record, saga or message that it is about, as the command `staunch` knows it.
+    pub id: Option<String>,
 }
 
 /// What an [`Event`] reports. Every `&'static str` is one of a few fixed words.
@@ -97,6 +99,22 @@ impl What {
     }
 }
 
+impl What {
+    /// The cause of a warning that has only one.
+    pub(super) fn only_cause(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Overran { .. } => "the attempt blocked its thread, or the runtime was stalled",
+            Self::Breaker { from: State::HalfOpen, to: State::Open } => "its probe failed",
+            Self::Breaker { to: State::Open, .. } => "too many attempts failed or were slow",
+            Self::Breaker { to: State::ForcedOpen | State::Disabled, .. } => "it was told to",
+            Self::LeaseLost => "it was not renewed in time",
+            Self::TooLarge { .. } => "it is over the limit on size",
+            Self::Unreadable => "it is of another type or format",
+            _ => return None,
+        })
+    }
+}
+
 impl fmt::Display for What {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -135,6 +153,7 @@ impl fmt::Display for What {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.source.escape_debug(), self.what)?;
+        self.id.iter().try_for_each(|id| write!(f, " (ID {id})"))?;
         self.cause.iter().try_for_each(|cause| write!(f, ": {}", cause.escape_debug()))
     }
 }

@@ -6,9 +6,13 @@
 //! call nor the other listeners.
 
 mod event;
+pub mod gauges;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod observed;
+mod part;
 mod trace;
+mod trace_context;
 
 use std::{
     fmt,
@@ -21,8 +25,11 @@ use std::{
 
 pub use event::{CallId, Cause, Event, State, What};
 #[cfg(feature = "metrics")]
-pub use metrics::record_metrics;
+pub use metrics::{record_metrics, refresh_gauges};
+pub use observed::{Observed, SPANS};
 use parking_lot::RwLock;
+pub use part::Part;
+pub use trace_context::{TraceContext, carry_traces};
 
 type Listener = Arc<dyn Fn(&Event) + Send + Sync>;
 
@@ -110,22 +117,42 @@ impl Emitter {
 
     /// Reports what happened.
     pub fn emit(&self, what: What) {
-        self.report(what, None);
+        self.report(what, None, None);
+    }
+
+    /// Reports what happened to the record, saga or message that an operator knows as `id`.
+    pub fn emit_about(&self, what: What, id: impl fmt::Display, cause: Option<String>) {
+        self.report(what, Some(id.to_string()), cause);
+    }
+
+    /// Says which kind of part this is, so that its counters exist before its first event.
+    #[must_use]
+    pub fn of(self, _part: Part) -> Self {
+        #[cfg(feature = "metrics")]
+        metrics::announce(&self.name, _part);
+        self
+    }
+
+    /// Sets the gauge `staunch_{gauge}`, if metrics are being recorded.
+    pub fn set_gauge(&self, _gauge: gauges::Gauge, _value: f64) {
+        #[cfg(feature = "metrics")]
+        metrics::set_gauge(&self.name, _gauge, _value);
     }
 
     /// Reports that a store did not carry out `operation`, and why.
     pub fn store_failed(&self, operation: &'static str, cause: impl fmt::Display) {
-        self.report(What::StoreFailed { operation }, Some(cause.to_string()));
+        self.report(What::StoreFailed { operation }, None, Some(cause.to_string()));
     }
 
-    fn report(&self, what: What, cause: Option<String>) {
-        shielded(|| trace::log(&self.name, &what, cause.as_deref()));
+    fn report(&self, what: What, id: Option<String>, cause: Option<String>) {
+        let cause = cause.or_else(|| what.only_cause().map(Into::into));
+        shielded(|| trace::log(&self.name, &what, id.as_deref(), cause.as_deref()));
         let everywhere = match ANY_EVERYWHERE.load(Relaxed) {
             true => EVERYWHERE.read().clone(),
             false if self.listeners.0.is_none() => return,
             false => Listeners::default(),
         };
-        let event = Event { source: self.name.clone(), what, cause };
+        let event = Event { source: self.name.clone(), what, cause, id };
         for listener in self.listeners.iter().chain(everywhere.iter()) {
             shielded(|| listener(&event));
         }

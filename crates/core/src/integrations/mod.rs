@@ -39,3 +39,12 @@ pub const EFFECT: &str = "x-effect";
 
 /// Is `true` on a failure that a policy behind the server has given up on already.
 pub const GAVE_UP: &str = "x-gave-up";
+
+/// The status of `value`, if it is a response of reqwest's.
+pub fn kind_of_response(_value: &dyn std::any::Any) -> Option<crate::Kind> {
+    #[cfg(feature = "reqwest")]
+    if let Some(response) = _value.downcast_ref::<reqwest::Response>() {
+        return Some(crate::Kind::Status(response.status().as_u16()));
+    }
+    None
+}

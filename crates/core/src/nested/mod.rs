@@ -160,11 +160,20 @@ impl NestedCalls {
     pub fn add_to(self, failure: &mut Failure) {
         let went_straight = self.hops == 1 && self.hop_just_ended;
         let is_cleared = failure.doubts_only_a_redirect && went_straight;
-        let went_through = self.succeeded || (self.hops > 0 && !is_cleared);
+        let went_through = self.hops > 0 && !is_cleared;
         let by_another = self.in_doubt || (failure.is_of_one_step && went_through);
         *failure = failure.in_doubt((failure.may_have_taken_effect && !is_cleared) || by_another);
         failure.is_of_one_step = false;
         failure.given_up |= self.gave_up;
+    }
+
+    /// As [`add_to`](Self::add_to), for work that may be run again. An `Err` after a call that
+    /// succeeded comes from a later step. A failure inside an `Ok` may be that call's own answer.
+    pub fn add_to_attempt(self, failure: &mut Failure, is_err: bool) {
+        self.add_to(failure);
+        if is_err && self.succeeded {
+            *failure = failure.in_doubt(true);
+        }
     }
 
     /// The work that the poll just watched has left running. Call it straight after that poll.

@@ -17,6 +17,8 @@ const HARMS: [Harm; 5] = [
 const MOST_MESSAGES: usize = 200;
 /// How long a run with no fault may take.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
+/// When a run with a fault is dropped, as a policy's timeout would drop it.
+const SHORT_LIMIT: Duration = Duration::from_millis(500);
 /// How long the server gets to finish what it has been sent, before effects are counted.
 const SETTLING: Duration = Duration::from_millis(25);
 
@@ -92,12 +94,7 @@ pub enum CheckError {
 impl ClassCheck {
     /// `server` is your test's own, and nothing else may be having effects on it.
     pub fn new(server: SocketAddr) -> Self {
-        Self {
-            server,
-            classifier: ByClass,
-            idempotent: false,
-            patience: Duration::from_millis(500),
-        }
+        Self { server, classifier: ByClass, idempotent: false, patience: Duration::from_secs(11) }
     }
 }
 
@@ -113,8 +110,8 @@ impl<C> ClassCheck<C> {
         ClassCheck { server, classifier, idempotent, patience }
     }
 
-    /// How long a run with a fault may take, before it is dropped as a policy's timeout would drop
-    /// it. The default is 500 ms. To check a timeout of the client's own, make that shorter.
+    /// How long to wait for a timeout of the client's own, once, after a reply is lost in silence.
+    /// The default is 11 s, since the standard policy cuts an attempt off at 10 s.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
@@ -134,15 +131,16 @@ impl<C> ClassCheck<C> {
         Count: Future<Output = u64>,
         C: Classifier<T, E>,
     {
-        let mut runner = Runner { check: self, work, effects, trials: 0 };
+        let mut runner = Runner { check: self, work, effects, trials: 0, hung_after_effect: None };
         let (proxy, trial, before) = runner.begin(None).await?;
-        let failure = runner.attempt(trial, TIME_LIMIT).await;
+        let succeeds =
+            timeout(TIME_LIMIT, runner.attempt(trial)).await.is_ok_and(|it| it.is_none());
         let ((connections, messages), whole) = (proxy.seen(), runner.effects_since(before).await);
-        let problem = match failure {
-            Some(_) => Some("the closure fails"),
-            None if messages == 0 => Some("the closure does not call the trial's address"),
-            None if messages > MOST_MESSAGES => Some("it exchanges over 200 messages"),
-            None => (whole == 0).then_some("no effect is counted"),
+        let problem = match messages {
+            _ if !succeeds => Some("the closure fails"),
+            0 => Some("the closure does not call the trial's address"),
+            1..=MOST_MESSAGES => (whole == 0).then_some("no effect is counted"),
+            _ => Some("it exchanges over 200 messages"),
         };
         problem.map_or(Ok(()), |problem| Err(CheckError::Unchecked(problem)))?;
         runner.repeat(trial, before, whole, "nothing went wrong".into()).await?;
@@ -151,7 +149,10 @@ impl<C> ClassCheck<C> {
         let harms = (0..messages).flat_map(|number| HARMS.map(|harm| (harm, number)));
         let mut tried = 0;
         for plan in refusals.chain(harms) {
-            tried += u32::from(runner.try_fault(Some(plan), whole).await?);
+            tried += u32::from(runner.try_fault(Some(plan), whole, SHORT_LIMIT).await?);
+        }
+        if runner.hung_after_effect.is_some() && runner.check.patience > SHORT_LIMIT {
+            runner.try_fault(runner.hung_after_effect, whole, runner.check.patience).await?;
         }
         Ok(tried)
     }
@@ -162,6 +163,8 @@ struct Runner<C, W, N> {
     work: W,
     effects: N,
     trials: u32,
+    /// The first plan under which a run had its effect, and then had to be dropped.
+    hung_after_effect: Plan,
 }
 
 impl<T, E, C, W, Work, N, Count> Runner<C, W, N>
@@ -180,12 +183,20 @@ where
     }
 
     /// `whole` is how many effects a run with no fault has. Returns whether the plan struck.
-    async fn try_fault(&mut self, plan: Plan, whole: u64) -> Result<bool, CheckError> {
+    async fn try_fault(
+        &mut self,
+        plan: Plan,
+        whole: u64,
+        limit: Duration,
+    ) -> Result<bool, CheckError> {
         let (proxy, trial, before) = self.begin(plan).await?;
-        let failure = self.attempt(trial, self.check.patience).await;
+        let attempt = timeout(limit, self.attempt(trial)).await;
         let (hit, effects) = (proxy.mend().await, self.effects_since(before).await);
         let Some(fault) = hit.map(|hit| hit.to_string()) else { return Ok(false) };
-        match failure {
+        if attempt.is_err() && effects > 0 {
+            self.hung_after_effect = self.hung_after_effect.or(plan);
+        }
+        match attempt.ok().flatten() {
             _ if effects > whole => Err(CheckError::RepeatsByItself { fault }),
             Some(Failure { may_have_taken_effect: false, class, .. }) if effects > 0 => {
                 Err(CheckError::FalseNoEffect { fault, class })
@@ -202,7 +213,7 @@ where
         fault: String,
     ) -> Result<(), CheckError> {
         if self.check.idempotent {
-            self.attempt(trial, self.check.patience).await;
+            _ = timeout(TIME_LIMIT, self.attempt(trial)).await;
             if self.effects_since(before).await > whole {
                 return Err(CheckError::NotIdempotent { fault });
             }
@@ -211,15 +222,11 @@ where
     }
 
     /// The failure as a policy would see it.
-    async fn attempt(&mut self, trial: Trial, limit: Duration) -> Option<Failure> {
-        let Ok((result, nested)) =
-            timeout(limit, NestedCalls::contain(async { (self.work)(trial).await })).await
-        else {
-            return Some(Class::Uncertain.into());
-        };
+    async fn attempt(&mut self, trial: Trial) -> Option<Failure> {
+        let (result, nested) = NestedCalls::contain(async { (self.work)(trial).await }).await;
         let unclassed = result.is_err().then(|| Class::Permanent.into());
         let mut failure = self.check.classifier.classify(&result).or(unclassed)?;
-        nested.add_to(&mut failure);
+        nested.add_to_attempt(&mut failure, result.is_err());
         Some(failure)
     }
 

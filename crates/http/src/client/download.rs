@@ -63,9 +63,9 @@ pub enum DownloadError {
         "the download cannot be resumed, as the file has no strong ETag and no settled Last-Modified"
     )]
     NoVersion,
-    /// The server sent another range than the one that was asked for.
-    #[error("the server sent the wrong part of the file")]
-    WrongRange,
+    /// The response is not the file, or not the part of it that was asked for.
+    #[error("the server answered {0} with something other than the rest of the file")]
+    WrongResponse(StatusCode),
     /// The request is not a plain GET.
     #[error("a download must be a GET with no Range header, and no body that cannot be copied")]
     Unfit,
@@ -77,6 +77,8 @@ impl From<reqwest::Error> for DownloadError {
     }
 }
 
+staunch_core::known_cause!(DownloadError);
+
 impl Classify for DownloadError {
     fn class(&self) -> Class {
         self.failure().class
@@ -87,7 +89,7 @@ impl Classify for DownloadError {
             Self::Request(error) => error.failure(),
             Self::EndedEarly => Class::Uncertain.into(),
             Self::Changed => Class::Permanent.into(),
-            Self::WrongRange => Class::Broken.into(),
+            Self::WrongResponse(_) => Class::Broken.into(),
             Self::NoVersion | Self::Unfit => Failure::from(Class::Permanent).local(),
         }
     }
@@ -105,6 +107,7 @@ struct File {
     /// What can be sent as `If-Range`.
     version: Option<HeaderValue>,
     length: Option<u64>,
+    encoding: Option<HeaderValue>,
 }
 
 impl File {
@@ -118,7 +121,13 @@ impl File {
             .is_some_and(|(modified, now)| modified + Duration::from_secs(1) <= now);
         let strong = etag.clone().filter(|etag| !etag.as_bytes().starts_with(b"W/"));
         let version = strong.or(modified.clone().filter(|_| is_settled));
-        Self { etag, modified, version, length }
+        Self {
+            etag,
+            modified,
+            version,
+            length,
+            encoding: headers.get(header::CONTENT_ENCODING).cloned(),
+        }
     }
 
     /// Some servers ignore `If-Range`, so their answer is checked too.
@@ -126,8 +135,10 @@ impl File {
         fn differ<T: PartialEq>(one: &Option<T>, other: &Option<T>) -> bool {
             one.is_some() && other.is_some() && one != other
         }
-        let by_date = self.version == self.modified || other.etag.is_none();
-        differ(&self.etag, &other.etag)
+        let by_date = self.version == self.modified;
+        // A part must repeat the ETag, but may leave the other headers out.
+        (self.etag.is_some() && self.etag != other.etag)
+            || (other.encoding.is_some() && self.encoding != other.encoding)
             || differ(&self.length, &other.length)
             || (by_date && differ(&self.modified, &other.modified))
     }
@@ -159,6 +170,9 @@ async fn open(
         Some(file) => rest(request, &file, from).await?,
         None => {
             let response = request.send().await?.require_success()?;
+            if response.status() != StatusCode::OK {
+                return Err(DownloadError::WrongResponse(response.status()));
+            }
             let length = response.content_length();
             *first.lock() = Some(File::of(response.headers(), length));
             Body { response: Some(response), at: 0, from, length }
@@ -189,7 +203,11 @@ async fn rest(request: RequestBuilder, file: &File, from: u64) -> Result<Body, D
     let response = response.require_success()?;
     let (start, length) =
         if is_whole { (Some(0), response.content_length()) } else { (start, length) };
-    let at = start.filter(|start| *start <= from).ok_or(DownloadError::WrongRange)?;
+    let status = response.status();
+    let is_file = !is_whole || status == StatusCode::OK;
+    let at = start
+        .filter(|start| is_file && *start <= from)
+        .ok_or(DownloadError::WrongResponse(status))?;
     let now = File::of(response.headers(), length);
     // The whole of the same version comes from a server that has no ranges.
     if file.differs_from(&now) || (is_whole && !now.has_version(version)) {

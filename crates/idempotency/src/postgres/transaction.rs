@@ -95,7 +95,7 @@ impl Idempotency {
             _ if record.fingerprint != key.fingerprint() => Err(Error::Mismatch),
             State::Running => Err(Error::InProgress),
             State::InDoubt { .. } => Err(Error::InDoubt),
-            State::Done(payload) => self.replay(&Serde, payload).map(InTransaction::Replayed),
+            State::Done(payload) => self.replay(&id, &Serde, payload).map(InTransaction::Replayed),
         }
     }
 }
@@ -116,7 +116,7 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
         transaction: &mut impl AnyTransaction<Postgres>,
         value: T,
     ) -> Result<Outcome<T>, Error> {
-        let payload = self.idempotency.encode(&Serde, &value);
+        let payload = self.idempotency.encode(&self.id, &Serde, &value);
         let (recorded, window) =
             (matches!(payload, Payload::Value(_)), self.idempotency.0.settings.window);
         let complete = Step { action: Action::Complete(payload), window, ..self.claim };

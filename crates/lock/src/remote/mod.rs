@@ -9,7 +9,10 @@ mod turns;
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use held::Claim;
-use staunch_core::{deadline::within_current, events::Emitter};
+use staunch_core::{
+    deadline::within_current,
+    events::{Emitter, Part},
+};
 use staunch_redis::{ErrorKind, EvictionWatch, Redis};
 use staunch_store::{Backlog, StoreError, wait::Pauses};
 use tokio::time::{Instant, sleep};
@@ -41,7 +44,7 @@ impl Store {
             // Outlasts a Sentinel or Cluster failover, and a dead holder blocks for no longer.
             lease: Duration::from_secs(30),
             replicas: 0,
-            events: Emitter::new("lock"),
+            events: Emitter::new("lock").of(Part::Lock),
             eviction: Some(EvictionWatch::default()),
             releases: Arc::default(),
             queues: Arc::default(),

@@ -5,7 +5,7 @@ WITH taken AS MATERIALIZED (
     SELECT * FROM (
         SELECT *, sum(octet_length(payload)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes
         FROM (
-            SELECT id, key, order_key, format, payload, state, attempts, in_doubt, enqueued, due,
+            SELECT id, key, order_key, format, payload, state, attempts, in_doubt, enqueued, due, trace,
                 order_key IS NULL OR (
                     SELECT id FROM staunch_outbox
                     WHERE outbox = $1 AND order_key = message.order_key AND id < message.id
@@ -28,5 +28,5 @@ WITH taken AS MATERIALIZED (
 )
 SELECT id, key, order_key, CASE WHEN is_first AND format = $4 THEN payload END, state = 'held',
     attempts, in_doubt, date_part('epoch', enqueued),
-    is_first, date_part('epoch', due), bytes
+    is_first, date_part('epoch', due), bytes, trace
 FROM taken

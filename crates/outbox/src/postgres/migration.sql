@@ -15,6 +15,7 @@ CREATE TABLE IF NOT EXISTS staunch_outbox (
     owner     bytea,
     tried     timestamptz,
     cause     text,
+    trace     text,
     payload   bytea       NOT NULL
 ) WITH (vacuum_truncate = off);
 CREATE INDEX IF NOT EXISTS staunch_outbox_due ON staunch_outbox (outbox, due)

@@ -81,7 +81,8 @@ impl Storage<Postgres> for Rows {
         row: NewRow<'_>,
     ) -> sqlx::Result<()> {
         let insert = self.query(include_str!("insert.sql")).bind(row.key).bind(row.order_key);
-        let insert = insert.bind(FORMAT).bind(row.payload).bind(row.delay.as_secs_f64());
+        let insert =
+            insert.bind(FORMAT).bind(row.payload).bind(row.delay.as_secs_f64()).bind(row.trace);
         self.table.fetch_in(tx, insert).await.map(drop)
     }
 

@@ -15,6 +15,7 @@ CREATE TABLE IF NOT EXISTS staunch_outbox (
     owner     BLOB,
     tried     REAL,
     cause     TEXT,
+    trace     TEXT,
     payload   BLOB    NOT NULL
 );
 CREATE INDEX IF NOT EXISTS staunch_outbox_due ON staunch_outbox (outbox, due)

@@ -73,7 +73,8 @@ impl Storage<Sqlite> for Rows {
         row: NewRow<'_>,
     ) -> sqlx::Result<()> {
         let insert = self.query(include_str!("insert.sql")).bind(row.key).bind(row.order_key);
-        let insert = insert.bind(FORMAT).bind(row.payload).bind(row.delay.as_secs_f64());
+        let insert =
+            insert.bind(FORMAT).bind(row.payload).bind(row.delay.as_secs_f64()).bind(row.trace);
         tx.rows(insert).await.map(drop)
     }
 

@@ -137,13 +137,17 @@ fn hedge(field: Field) -> Result<Hedge, Problem> {
 }
 
 fn breaker(field: Field) -> Result<Breaker, Problem> {
+    type Force = fn(Breaker) -> Breaker;
+    const FORCED: [(&str, Force); 2] =
+        [("open", Breaker::forced_open), ("disabled", Breaker::disabled)];
     let slow_calls = |field: Field| {
         let table = field.table(&["slower_than", "rate"])?;
         Ok((table.require("slower_than")?.duration()?, table.require("rate")?.share()?))
     };
-    read!(field, |table [slow_calls, observe_only]| {
+    read!(field, |table [slow_calls, observe_only, force]| {
         table.either("window", "count_window")?;
         let it = table.set(Breaker::new(), "slow_calls", slow_calls, |it, slow| it.slow_calls(slow.0, slow.1))?;
+        let it = table.set(it, "force", |field| field.one_of(&FORCED), |it, force| force(it))?;
         table.set(it, "observe_only", Field::flag, |it, on| if on { it.observe_only() } else { it })?
     }
         failure_rate: Field::share,

@@ -94,6 +94,12 @@ impl Account {
         self.update(|ledger, _| ledger.pay_for_hedge())
     }
 
+    /// How much of the reserve was spent at its last use, and how many retries wait for a turn.
+    pub(crate) fn spent_and_waiting(&self) -> (f64, usize) {
+        let ledger = &self.locked.0.lock().ledger;
+        (ledger.reserve_spent(), ledger.queue.len())
+    }
+
     /// Whether it remembers no trouble.
     pub(crate) fn is_quiet(&self) -> bool {
         self.update(|ledger, _| ledger.is_quiet())

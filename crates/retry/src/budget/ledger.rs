@@ -392,6 +392,10 @@ impl Ledger {
         self.scouts.drawn == 0.0 && self.queue.len() == 0 && !self.hints.needs_arrivals()
     }
 
+    pub(super) fn reserve_spent(&self) -> f64 {
+        self.scouts.drawn
+    }
+
     /// When the next scout may go, if the reserve has one. Scouts are spread over the wait: close
     /// together at first, since most blips are short, and with the last kept for the end.
     fn next_scout(&self, gives_up: Instant, now: Instant) -> Option<Instant> {

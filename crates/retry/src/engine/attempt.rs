@@ -7,6 +7,7 @@ use std::{
 
 use staunch_core::{
     NestedCalls, Stop,
+    events::Observed,
     gate::{self, Gate, Now, Verdict},
     internal::{Alarm, with_deadline_at},
     nested::Sign,
@@ -30,6 +31,7 @@ pin_project_lite::pin_project! {
         pub(super) waited: bool,
         pub(super) nested: NestedCalls,
         pub(super) mark: Mark,
+        observed: Option<Box<Observed>>,
     }
 }
 
@@ -68,6 +70,7 @@ impl<F, P: Default> Default for RunningAttempt<F, P> {
             waited: false,
             nested: NestedCalls::default(),
             mark: Mark::default(),
+            observed: None,
         }
     }
 }
@@ -103,11 +106,13 @@ impl<F, P> RunningAttempt<F, P> {
             call.attempts = call.attempts.saturating_add(1);
             *this.until = call.attempt_end(now);
             *this.mark = call.settings.account.mark();
+            *this.observed = call.observed.as_ref().map(|it| it.attempt(call.attempts));
             *this.stage = Stage::Running;
         }
 
         let until = *this.until;
         let polled = this.nested.watch(|| {
+            let _span = this.observed.as_ref().map(|it| it.span.enter());
             with_deadline_at(until, || {
                 if this.future.is_none() {
                     let may_repeat = call.may_repeat();
@@ -139,13 +144,20 @@ impl<F, P> RunningAttempt<F, P> {
         gates.finish(this.pass, verdict);
     }
 
+    /// Takes its span, if anyone is watching.
+    #[inline(always)]
+    pub(super) fn take_observed(self: Pin<&mut Self>) -> Option<Box<Observed>> {
+        self.project().observed.take()
+    }
+
     /// Ends an attempt, if there is one, whose result nobody wants any more.
     #[inline]
-    pub(super) fn abandon(self: Pin<&mut Self>, gates: &impl Gate<Pass = P>) {
+    pub(super) fn abandon(mut self: Pin<&mut Self>, gates: &impl Gate<Pass = P>) {
         match self.stage {
             Stage::Idle => {}
             Stage::Running => {
                 Sign::Acted.report();
+                self.as_mut().take_observed();
                 self.finish(gates, Verdict::Abandoned);
             }
             _ => self.finish(gates, Verdict::Unsent),

@@ -69,11 +69,19 @@ impl<G: Gate, T, E> CallState<G, T, E> {
     #[inline(always)]
     fn on_answer<F>(
         &mut self,
-        attempt: Pin<&mut RunningAttempt<F, G::Pass>>,
+        mut attempt: Pin<&mut RunningAttempt<F, G::Pass>>,
         result: Result<T, E>,
         classifier: &impl Classifier<T, E>,
         other_attempt_running: bool,
     ) -> Outcome<T, E> {
+        if let Some(call) = self.observed.take() {
+            attempt
+                .as_mut()
+                .take_observed()
+                .into_iter()
+                .chain([call])
+                .for_each(|it| it.succeeded());
+        }
         let (settings, until, mark) = (&*self.settings, attempt.until, attempt.mark);
         if self.idempotent { Sign::Acted } else { Sign::Succeeded }.report();
         FailedResponse::clear();
@@ -109,13 +117,18 @@ impl<G: Gate, T, E> CallState<G, T, E> {
     #[cold]
     fn on_failure<W: Work<Value = T, Error = E>>(
         &mut self,
-        attempt: Pin<&mut RunningAttempt<W::Future, G::Pass>>,
+        mut attempt: Pin<&mut RunningAttempt<W::Future, G::Pass>>,
         Failed { result, stop, mut failure }: Failed<T, E>,
         (work, classifier): (&W, &impl Classifier<T, E>),
         other_attempt_running: bool,
     ) -> Option<Outcome<T, E>> {
         let (ran, until, mark) = (attempt.is_running(), attempt.until, attempt.mark);
-        attempt.nested.add_to(&mut failure);
+        attempt.nested.add_to_attempt(&mut failure, matches!(result, Some(Err(_))));
+        if let Some(observed) = attempt.as_mut().take_observed() {
+            let kind = result.as_ref().and_then(|result| classifier.kind(result));
+            observed.failed(stop.map_or(failure.class.name(), Stop::name), kind);
+        }
+        let _span = self.enter_span();
         if ran {
             let verdict = self.verdict(&attempt, failure, stop);
             attempt.finish(&self.settings.gates, verdict);
@@ -170,6 +183,11 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         let history = *self.take_history();
         let failure = history.failure.unwrap_or(reason.failure().local().in_doubt(false));
         self.conclude(history, failure, Some(reason), Instant::now())
+    }
+
+    /// So that the call's events are in its span.
+    fn enter_span(&self) -> Option<impl Sized + use<G, T, E>> {
+        self.observed.as_ref().map(|it| it.span.clone().entered())
     }
 
     /// What an attempt that ran and failed shows of the service.
@@ -236,6 +254,10 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         reason: Option<Stop>,
         now: Instant,
     ) -> Outcome<T, E> {
+        let _span = self.enter_span();
+        if let Some(observed) = self.observed.take() {
+            observed.failed(reason.map_or(failure.class.name(), Stop::name), None);
+        }
         if let Some(fault) = self.settings.fault.clone() {
             self.settings.events.emit(What::Refused { reason: Stop::Misconfigured });
             return Err(Box::new(Error::caused_by(Stop::Misconfigured, fault)));

@@ -28,7 +28,14 @@ pub use plan::Plan;
 pub(crate) use run::Run;
 pub(crate) use state::CallState;
 use state::Snapshot;
-use staunch_core::{events::Emitter, gate::Gate, internal::PerThreadArc};
+use staunch_core::{
+    events::{
+        Emitter, Part,
+        gauges::{Gauge, Gauges},
+    },
+    gate::Gate,
+    internal::PerThreadArc,
+};
 pub(crate) use work::{Closure, ClosureWith, Once, Work};
 
 use crate::budget::Account;
@@ -56,7 +63,7 @@ impl<G: Gates> Engine<G> {
     #[doc(hidden)]
     pub fn new(events: Emitter, plan: Plan, gates: G) -> Self {
         let account = Arc::new(Account::new(plan.budget().unwrap_or_default()));
-        Self::of(Snapshot::new(plan, gates, events, account))
+        Self::of(Snapshot::new(plan, gates, events.of(Part::Retry), account))
     }
 
     /// An engine with another plan. If that makes no sense, it refuses every call.
@@ -113,6 +120,20 @@ impl<G: Gates> Engine<G> {
     #[inline]
     pub(crate) fn start_call<T, E>(&self, idempotent: bool) -> CallState<G, T, E> {
         CallState::starting_now(self.current.get(), idempotent)
+    }
+}
+
+impl<G: Gates> Gauges for Engine<G> {
+    fn name(&self) -> &str {
+        self.events.name()
+    }
+
+    fn read(&self) -> Vec<(Gauge, f64)> {
+        let (spent, waiting) = self.account.spent_and_waiting();
+        vec![
+            (("budget_reserve_spent", None), spent),
+            (("budget_retries_waiting", None), waiting as f64),
+        ]
     }
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use staunch_core::{
     Class, Deadline, Failure, SettingError, Stop,
-    events::{CallId, Emitter, What},
+    events::{CallId, Emitter, Observed, What},
     gate::Now,
     internal::{earlier, later},
 };
@@ -94,6 +94,7 @@ pub(crate) struct CallState<G, T, E> {
     pub(super) started: Option<Instant>,
     id: Option<CallId>,
     pub(super) history: Option<Box<History<T, E>>>,
+    pub(super) observed: Option<Box<Observed>>,
 }
 
 /// What only a call that has failed, or been sampled or held, needs.
@@ -122,6 +123,7 @@ impl<G, T, E> CallState<G, T, E> {
             started: None,
             id: None,
             history: None,
+            observed: None,
         }
     }
 
@@ -172,6 +174,7 @@ impl<G, T, E> CallState<G, T, E> {
             return;
         }
         self.caller = Deadline::current();
+        self.observed = Observed::call(&self.settings.events);
         if self.started.is_none() && self.settings.needs_start() {
             self.started = Some(now.get());
         }

@@ -235,7 +235,8 @@ impl<I, E> Pending<I, E> {
     fn end<T>(self, ending: Option<&Error<Classed<()>>>) -> (usize, ItemOutcome<T, E>) {
         let error = match (ending, self.last) {
             (Some(Error::Stopped { reason, failure, cause, .. }), last) => {
-                let failure = failure.in_doubt(self.in_doubt);
+                let mut failure = failure.in_doubt(self.in_doubt);
+                failure.class = last.as_ref().map_or(failure.class, Classify::class);
                 let error = Error::stopped(*reason, last.map(|it| it.error), failure);
                 cause.clone().into_iter().fold(error, Error::with_cause)
             }

@@ -61,7 +61,7 @@ fn may_call_again<E>(error: &Error<E>, idempotent: bool) -> bool {
     may_try_again(error.failure(), idempotent) && Deadline::current().check().is_ok()
 }
 
-/// A classifier, with a function that changes the failures that it finds.
+/// A classifier, with a function that changes what it finds.
 struct Amended<'a, C, F>(&'a C, F);
 
 impl<C, F: Clone> Clone for Amended<'_, C, F> {
@@ -70,9 +70,11 @@ impl<C, F: Clone> Clone for Amended<'_, C, F> {
     }
 }
 
-impl<T, E, C: Classifier<T, E>, F: Fn(Failure) -> Failure> Classifier<T, E> for Amended<'_, C, F> {
+impl<T, E, C: Classifier<T, E>, F: Fn(Option<Failure>) -> Option<Failure>> Classifier<T, E>
+    for Amended<'_, C, F>
+{
     fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
-        self.0.classify(result).map(&self.1)
+        self.1(self.0.classify(result))
     }
 
     fn reached_service(&self, value: &T) -> bool {

@@ -11,6 +11,8 @@ use super::may_call_again;
 use crate::{Backoff, Call, Calling, Gates, Jitter};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+/// Even a poll with no time gets this long for one look.
+const FIRST_LOOK: Duration = Duration::from_secs(1);
 
 /// A poll that is being described. Get one from [`Call::poll`].
 #[derive(Debug)]
@@ -59,7 +61,7 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
     {
         let events = self.call.engine.events();
         Calling {
-            run: async move { Deadline::after(self.within).scope(self.run(look)).await },
+            run: async move { Deadline::after(self.within.max(FIRST_LOOK)).scope(self.run(look)).await },
             events,
         }
     }
@@ -69,6 +71,7 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
         Fut: Future<Output = Result<Option<T>, E>>,
         C: Classifier<Option<T>, E> + Clone,
     {
+        let end = Deadline::current().child(self.within);
         let (mut pauses, mut in_doubt) = (self.pauses.delays(), false);
         loop {
             let began = Instant::now();
@@ -81,7 +84,7 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
             in_doubt |= error.may_have_taken_effect();
             let pause = pauses.next().unwrap_or_default().max(SHORTEST_PAUSE);
             if may_call_again(&error, self.call.idempotent)
-                && let Some(pause) = self.fit(pause, error.retry_after(), began.elapsed())
+                && let Some(pause) = self.fit(&end, pause, error.retry_after(), began.elapsed())
             {
                 match within_current(sleep(pause)).await {
                     Ok(()) => continue,
@@ -97,8 +100,14 @@ impl<'a, G: Gates, C> Polling<'a, G, C> {
     }
 
     /// Shortens the last pause, so that a look fits in just before the end. `None` if none does.
-    fn fit(&self, pause: Duration, hint: Option<Duration>, took: Duration) -> Option<Duration> {
-        let left = Deadline::current().remaining().unwrap_or(Duration::MAX);
+    fn fit(
+        &self,
+        end: &Deadline,
+        pause: Duration,
+        hint: Option<Duration>,
+        took: Duration,
+    ) -> Option<Duration> {
+        let left = end.remaining().unwrap_or(Duration::MAX);
         let for_look =
             (self.within / 20).min(Duration::from_millis(250)).max(took.min(self.within / 4));
         let longest = left.checked_sub(for_look).filter(|it| *it >= SHORTEST_PAUSE)?;

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use staunch_core::{Class, Classifier, Error, Failure, Kind, Stop};
+use staunch_core::{Class, Classifier, Error, Failure, Kind, Stop, integrations::kind_of_response};
 
 use super::{Amended, Refresh};
 use crate::{Call, Calling, Gates};
@@ -35,7 +35,7 @@ impl<'a, G: Gates, C, V: Clone + Send + Sync + 'static, E> Refreshing<'a, G, C, 
 
     /// Runs `work` with the current value. The try after a refresh is one of the call's attempts,
     /// and like any other it does not repeat what may have taken effect.
-    pub fn call<T, Fut>(
+    pub fn call<T: 'static, Fut>(
         self,
         work: impl FnMut(V) -> Fut,
     ) -> Calling<'a, impl Future<Output = Result<T, Error<E>>>>
@@ -46,7 +46,7 @@ impl<'a, G: Gates, C, V: Clone + Send + Sync + 'static, E> Refreshing<'a, G, C, 
         Calling { events: self.call.engine.events(), run: self.run(work) }
     }
 
-    async fn run<T, Fut>(self, mut work: impl FnMut(V) -> Fut) -> Result<T, Error<E>>
+    async fn run<T: 'static, Fut>(self, mut work: impl FnMut(V) -> Fut) -> Result<T, Error<E>>
     where
         Fut: Future<Output = Result<T, E>>,
         C: Classifier<T, E>,
@@ -71,11 +71,14 @@ impl<'a, G: Gates, C, V: Clone + Send + Sync + 'static, E> Refreshing<'a, G, C, 
                 result
             };
             // Like a lost race, it says nothing against the service, and is tried again at once.
-            let amend = |mut failure: Failure| {
-                if is_replaced.load(Relaxed) {
-                    failure.class = Class::Conflict;
+            let amend = |failure: Option<Failure>| {
+                if !is_replaced.load(Relaxed) {
+                    return failure;
                 }
-                failure
+                let mut failure =
+                    failure.unwrap_or(Failure::from(Class::Permanent).maybe_redirected());
+                failure.class = Class::Conflict;
+                Some(failure)
             };
             let next = call.attempt_once(Amended(&self.call.classifier, amend), attempt).await;
             let is_replaced = is_replaced.into_inner();
@@ -88,13 +91,20 @@ impl<'a, G: Gates, C, V: Clone + Send + Sync + 'static, E> Refreshing<'a, G, C, 
         }
     }
 
-    fn is_stale<T>(&self, result: &Result<T, E>) -> bool
+    fn is_stale<T: 'static>(&self, result: &Result<T, E>) -> bool
     where
         C: Classifier<T, E>,
     {
         match self.is_stale {
             Some(is_stale) => result.as_ref().is_err_and(is_stale),
-            None => self.call.classifier.kind(result).is_some_and(Kind::is_unauthenticated),
+            None => {
+                let of_response = || kind_of_response(result.as_ref().ok()?);
+                self.call
+                    .classifier
+                    .kind(result)
+                    .or_else(of_response)
+                    .is_some_and(Kind::is_unauthenticated)
+            }
         }
     }
 }

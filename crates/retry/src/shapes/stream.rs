@@ -18,6 +18,8 @@ use crate::{Backoff, Call, Delays, Gates, Jitter, engine::CallState};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Many servers accept a stream and then fail it. One that lasts this long counts as open.
 const SETTLING: Duration = Duration::from_secs(1);
+/// A stream with an end that gives this many items is at work, however soon it breaks.
+const ENOUGH_ITEMS: u32 = 16;
 
 /// A stream that is being described. Get one from `policy.stream()`.
 ///
@@ -96,8 +98,8 @@ impl<G: Gates, C> Streaming<G, C> {
         S: Stream<Item = Result<T, E>>,
         C: Classifier<(), E>,
     {
-        let reader =
-            Reader { settings: self, open, last: None, stream: None, stalls: Stalls::new() };
+        let stalls = Stalls { is_endless: self.is_endless, ..Stalls::default() };
+        let reader = Reader { settings: self, open, last: None, stream: None, stalls };
         let items = unfold(Some(Box::new((reader, position))), |state| async move {
             let mut state = state?;
             let (reader, position) = &mut *state;
@@ -124,12 +126,16 @@ struct Reader<G, C, Open, P, S: Stream> {
     stalls: Stalls,
 }
 
-/// The streams that have broken since the last item.
+/// How the latest streams have fared.
+#[derive(Default)]
 struct Stalls {
+    is_endless: bool,
+    /// The streams that have broken since the last item.
     count: u32,
     pauses: Option<Delays>,
-    /// When the latest stream was opened, unless it has given an item.
+    /// When the latest stream was opened, and how many items it has given.
     opened: Option<Instant>,
+    items: u32,
 }
 
 impl<G: Gates, C, Open, P: Clone, S, T, E, Fut> Reader<G, C, Open, P, S>
@@ -151,7 +157,8 @@ where
             let read = within_current(timeout(idle_timeout, stream.next())).await?;
             let error = match read {
                 Ok(Some(Ok(item))) => {
-                    self.stalls = Stalls::new();
+                    self.stalls.count = 0;
+                    self.stalls.items = self.stalls.items.saturating_add(1);
                     return Ok(Some(item));
                 }
                 Ok(Some(Err(error))) => Some(error),
@@ -165,8 +172,8 @@ where
                 let reason = Stop::AttemptTimedOut;
                 return Err(Error::stopped(reason, None, reason.failure().given_up()));
             }
-            // An error that follows an item gets the policy's own delay.
-            if error.is_none() || (is_endless && self.stalls.count > 1) {
+            // After a steady stream, an error gets only the policy's own delay.
+            if !self.stalls.end_stream() || error.is_none() {
                 self.stalls.pause(None).await?;
             }
             Box::pin(self.reopen(error)).await?;
@@ -176,10 +183,22 @@ where
     /// Makes one call, or for an endless stream as many as it takes.
     async fn reopen(&mut self, mut broke_with: Option<E>) -> Result<(), Error<E>> {
         loop {
-            let (outcome, nested) = NestedCalls::contain(self.call(broke_with.take())).await;
+            let mut opens = 0;
+            let (outcome, nested) =
+                NestedCalls::contain(self.call(broke_with.take(), &mut opens)).await;
+            let spent = self.stalls.count.saturating_add(opens.max(1));
             match outcome {
                 Ok(()) => return Ok(()),
                 Err(error) if self.settings.is_endless && may_call_again(&error, true) => {
+                    self.stalls.pause(error.retry_after()).await?;
+                }
+                // The reader may have used the call's time up, by dropping `next()` for a while.
+                Err(error)
+                    if error.reason() == Some(Stop::DeadlineExceeded)
+                        && may_call_again(&error, true)
+                        && spent < self.settings.call.most_attempts(error.class()) =>
+                {
+                    self.stalls.count = spent;
                     self.stalls.pause(error.retry_after()).await?;
                 }
                 Err(error) => {
@@ -192,16 +211,16 @@ where
 
     /// The error that broke the last stream is the call's first attempt, so that the attempt loop
     /// decides what follows it.
-    async fn call(&mut self, broke_with: Option<E>) -> Result<(), Error<E>> {
+    async fn call(&mut self, broke_with: Option<E>, opens: &mut u32) -> Result<(), Error<E>> {
         let Self { settings, open, last, stream, stalls } = self;
         let spent =
             if settings.is_endless { 0 } else { stalls.count - u32::from(broke_with.is_some()) };
         let (call, caller) = (settings.call.another().after_attempts(spent), Deadline::current());
+        let local = |failure: Option<Failure>| failure.map(Failure::local);
         let mut next = match broke_with {
             // The stream did open, so the breaker has had its answer.
             Some(error) => {
-                call.attempt_once(Amended(&settings.classifier, Failure::local), ready(Err(error)))
-                    .await
+                call.attempt_once(Amended(&settings.classifier, local), ready(Err(error))).await
             }
             None => ControlFlow::Continue(call),
         };
@@ -211,6 +230,7 @@ where
                 ControlFlow::Break(outcome) => return outcome,
             };
             let attempt = async {
+                *opens = opens.saturating_add(1);
                 // A server that is told of the attempt's time limit would end the stream at it.
                 let opened = caller.detach(async { open(last.clone()).await }).await?;
                 stalls.opened = Some(Instant::now());
@@ -233,14 +253,23 @@ where
 }
 
 impl Stalls {
-    fn new() -> Self {
-        Self { count: 0, pauses: None, opened: None }
+    /// Returns whether the stream was steady. A server that greets and then fails gives items too.
+    fn end_stream(&mut self) -> bool {
+        let has_lasted = self.opened.is_some_and(|opened| opened.elapsed() >= SETTLING);
+        let needed = match has_lasted {
+            true => 1,
+            false if self.is_endless => u32::MAX,
+            false => ENOUGH_ITEMS,
+        };
+        let was_steady = std::mem::take(&mut self.items) >= needed;
+        self.pauses.take_if(|_| was_steady);
+        was_steady
     }
 
     /// The time for which the last stream stayed open counts towards the pause.
     async fn pause(&mut self, hint: Option<Duration>) -> Result<(), Stop> {
-        let backoff =
-            || Backoff::default().max(Duration::from_secs(30)).jitter(Jitter::Equal).delays();
+        let longest = if self.is_endless { Duration::from_secs(30) } else { SETTLING };
+        let backoff = || Backoff::default().max(longest).jitter(Jitter::Equal).delays();
         let pause = self.pauses.get_or_insert_with(backoff).next().unwrap_or_default();
         let open_for = self.opened.take().map(|opened| opened.elapsed()).unwrap_or_default();
         within_current(sleep(pause.saturating_sub(open_for).max(hint.unwrap_or_default()))).await

@@ -13,7 +13,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Effects, loopback, passed};
+use crate::{Effects, loopback, passed, quick_check};
 
 /// A line that begins with `key` has its effect only once.
 async fn serve() -> (SocketAddr, Effects) {
@@ -47,7 +47,7 @@ async fn charge(trial: Trial) -> io::Result<()> {
 #[tokio::test]
 async fn io_errors_are_true_by_themselves_and_in_any_chain() {
     let (server, effects) = serve().await;
-    let (check, count) = (|| ClassCheck::new(server), || effects.count());
+    let (check, count) = (|| quick_check(server), || effects.count());
     passed(check().run(charge, count).await);
     passed(check().classify(ByCauses).run(charge, count).await);
     passed(check().run(|trial| async move { charge(trial).await.context("paying") }, count).await);
@@ -60,20 +60,20 @@ async fn io_errors_are_true_by_themselves_and_in_any_chain() {
 #[tokio::test]
 async fn a_false_no_effect_is_found() {
     let (server, effects) = serve().await;
-    let all_transient = ClassCheck::new(server).classify(ByError(|_: &io::Error| Class::Transient));
+    let all_transient = quick_check(server).classify(ByError(|_: &io::Error| Class::Transient));
     assert_eq!(
         all_transient.run(charge, || effects.count()).await.unwrap_err().to_string(),
         "when message 2, from the server, was cut off after 0%, the failure was classed as transient with no effect, but it had one"
     );
     let two_steps = |trial| async move { charge(trial).await.and(charge(trial).await) };
-    let outcome = ClassCheck::new(server).run(two_steps, || effects.count()).await;
+    let outcome = quick_check(server).run(two_steps, || effects.count()).await;
     assert!(matches!(outcome, Err(CheckError::FalseNoEffect { .. })), "{outcome:?}");
 }
 
 #[tokio::test]
 async fn a_false_idempotent_is_found_and_a_true_one_passes() {
     let (server, effects) = serve().await;
-    let (check, count) = (|| ClassCheck::new(server).idempotent(), || effects.count());
+    let (check, count) = (|| quick_check(server).idempotent(), || effects.count());
     assert!(matches!(check().run(charge, count).await, Err(CheckError::NotIdempotent { .. })));
     passed(
         check().run(|trial| send(trial.address, format!("key {}\n", trial.number)), count).await,
@@ -90,14 +90,14 @@ async fn a_client_that_retries_by_itself_is_found() {
             Box::pin(charge(trial)).await.map_err(io::Error::other)
         }
     };
-    let outcome = ClassCheck::new(server).run(insist, || effects.count()).await;
+    let outcome = quick_check(server).run(insist, || effects.count()).await;
     assert!(matches!(outcome, Err(CheckError::RepeatsByItself { .. })), "{outcome:?}");
 }
 
 #[tokio::test]
 async fn a_check_that_could_not_fail_is_an_error() {
     let (server, effects) = serve().await;
-    let (check, count) = (|| ClassCheck::new(server), || effects.count());
+    let (check, count) = (|| quick_check(server), || effects.count());
     for outcome in [
         check().run(charge, || async { 0 }).await,
         check().run(|_| send(server, "past the proxy\n".into()), count).await,
@@ -105,4 +105,15 @@ async fn a_check_that_could_not_fail_is_an_error() {
     ] {
         assert!(matches!(outcome, Err(CheckError::Unchecked(_))), "{outcome:?}");
     }
+}
+
+#[tokio::test]
+async fn a_slow_timeout_that_claims_no_effect_is_found() {
+    let (server, effects) = serve().await;
+    let lie = |trial| async move {
+        let timed_out = Err(io::ErrorKind::ConnectionRefused.into());
+        timeout(Duration::from_secs(2), charge(trial)).await.unwrap_or(timed_out)
+    };
+    let outcome = ClassCheck::new(server).run(lie, || effects.count()).await;
+    assert!(matches!(outcome, Err(CheckError::FalseNoEffect { .. })), "{outcome:?}");
 }

@@ -15,13 +15,13 @@ use reqwest::Client;
 use staunch::{
     BoxError, Class, Classify, Policy, Refresh, Stop,
     http::{ClientLayer, ReportRedirects, RequestError, RequireSuccess, Responses, grpc::Statuses},
-    testing::{ClassCheck, Trial},
+    testing::Trial,
 };
 use tokio::net::TcpListener;
 use tonic::transport::{Endpoint, Server, server::TcpIncoming};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use crate::{Effects, loopback, passed};
+use crate::{Effects, loopback, passed, quick_check};
 
 /// `/redirected` has its effect too, and then sends the client to a new connection.
 async fn serve() -> (SocketAddr, Effects) {
@@ -56,7 +56,7 @@ struct Hidden(reqwest::Error);
 
 async fn check_reqwest(path: &str) {
     let (server, effects) = serve().await;
-    let (check, count) = (|| ClassCheck::new(server), || effects.count());
+    let (check, count) = (|| quick_check(server), || effects.count());
     for http in clients() {
         let url = |trial: Trial| format!("http://{}{path}", trial.address);
         let send = |trial| http.post(url(trial)).body("250").send();
@@ -87,7 +87,7 @@ async fn reqwests_classes_are_true_after_a_redirect() {
 #[tokio::test]
 async fn the_classes_of_hyper_and_of_middleware_are_true() {
     let (server, effects) = serve().await;
-    let (check, count) = (|| ClassCheck::new(server), || effects.count());
+    let (check, count) = (|| quick_check(server), || effects.count());
     let hyper = legacy::Client::builder(TokioExecutor::new()).build_http();
     let request = |trial: Trial| {
         axum::http::Request::post(format!("http://{}/plain", trial.address)).body(Body::from("250"))
@@ -154,6 +154,7 @@ async fn a_401_refreshes_the_token() {
         policy.classify(Responses).refreshing(&token()).call(send).await.unwrap().status(),
         200
     );
+    assert_eq!(policy.refreshing(&token()).call(send).await.unwrap().status(), 200);
     assert!(tonic::Status::unauthenticated("").kind().unwrap().is_unauthenticated());
 }
 
@@ -172,8 +173,6 @@ async fn tonics_classes_are_true() {
         let channel = Endpoint::new(format!("http://{}", trial.address)).unwrap().connect_lazy();
         HealthClient::new(channel).check(HealthCheckRequest::default()).await
     };
-    passed(ClassCheck::new(server).run(ask, || effects.count()).await);
-    passed(
-        ClassCheck::new(server).classify(Statuses.starts_over()).run(ask, || effects.count()).await,
-    );
+    passed(quick_check(server).run(ask, || effects.count()).await);
+    passed(quick_check(server).classify(Statuses.starts_over()).run(ask, || effects.count()).await);
 }

@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use staunch::testing::CheckError;
+use staunch::testing::{CheckError, ClassCheck};
 
 #[derive(Clone, Default)]
 struct Effects(Arc<AtomicU64>);
@@ -30,6 +30,11 @@ impl Effects {
 
 fn loopback(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// For a client with no long timeout of its own to wait for.
+fn quick_check(server: SocketAddr) -> ClassCheck {
+    ClassCheck::new(server).patience(std::time::Duration::ZERO)
 }
 
 /// A refusal, and five harms to each of a request and its reply, are the fewest faults possible.

@@ -8,11 +8,11 @@ use staunch::{
     cache::Cache,
     redis::Redis,
     sql::{Database, Errors},
-    testing::{ClassCheck, Trial},
+    testing::Trial,
 };
 use testkit::{Postgres, RedisServer};
 
-use crate::{loopback, passed};
+use crate::{loopback, passed, quick_check};
 
 const INSERT: &str = "INSERT INTO charges DEFAULT VALUES";
 
@@ -29,7 +29,7 @@ async fn sqlxs_classes_are_true() {
     let insert = |trial| async move {
         query(INSERT).execute(&mut PgConnection::connect(&url(trial)).await?).await
     };
-    let check = || ClassCheck::new(loopback(server.port()));
+    let check = || quick_check(loopback(server.port()));
     passed(check().run(insert, count).await);
     passed(check().classify(Errors).run(insert, count).await);
     let in_transaction = |trial| async move {
@@ -61,7 +61,7 @@ async fn redis_classes_are_true() {
     let server = RedisServer::start().await;
     let count = || async { server.query::<Option<u64>>(&["GET", "n"]).await.unwrap_or(0) };
     let url = |trial: Trial| server.url_via(trial.address.port());
-    let check = || ClassCheck::new(loopback(server.port()));
+    let check = || quick_check(loopback(server.port()));
     let by_driver = |trial| async move {
         let mut connection =
             redis::Client::open(url(trial))?.get_multiplexed_async_connection().await?;

@@ -49,6 +49,11 @@ async fn each_outcome_is_true_and_no_effect_is_repeated() {
             assert!(idempotent || effects <= 1, "seed {seed}");
             let (kind, is_true) = match outcome {
                 ItemOutcome::Done(value) => (0, value == item && effects > 0),
+                ItemOutcome::Failed(error)
+                    if error.last().is_some_and(|it| **it != error.class()) =>
+                {
+                    (1, false)
+                }
                 ItemOutcome::Failed(error) => (1, effects == 0 && !error.may_have_taken_effect()),
                 ItemOutcome::InDoubt(error) => (2, error.may_have_taken_effect()),
             };

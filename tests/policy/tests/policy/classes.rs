@@ -4,7 +4,7 @@ use std::{error::Error as StdError, io, time::Duration};
 
 use anyhow::{Context, anyhow};
 use staunch::{
-    BoxError, ByCauses, Class, Classify, Error, Kind, Policy, Stop, Summary,
+    BoxError, ByCauses, ByReport, Class, Classifier, Classify, Error, Kind, Policy, Stop, Summary,
     breaker::State,
     idempotency::{Idempotency, Key, MemoryStore},
 };
@@ -159,7 +159,40 @@ async fn a_later_steps_refusal_does_not_repeat_an_earlier_step() {
         Err::<(), _>(Mine::Inner { path: String::new(), source: refused() })
     });
     assert!(by_derive.await.unwrap_err().may_have_taken_effect());
-    assert_eq!(charges.count(), 2);
+    let bare = outer.call(|| async {
+        gateway.call(charge).await.unwrap();
+        Err::<(), _>(refused())
+    });
+    assert!(bare.await.unwrap_err().may_have_taken_effect());
+    let by_policy = outer.call(|| async {
+        gateway.call(charge).await?;
+        Policy::standard("mail").call(|| async { Err::<(), _>(refused()) }).await
+    });
+    assert!(by_policy.await.unwrap_err().may_have_taken_effect());
+    assert_eq!(charges.count(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_derived_class_holds_inside_anyhow_and_boxes() {
+    #[derive(Debug, thiserror::Error, Classify)]
+    enum Pay {
+        #[error("charged, but no receipt")]
+        #[class(uncertain)]
+        NoReceipt(#[source] io::Error),
+        #[error("declined")]
+        #[class(permanent)]
+        Declined,
+    }
+    assert_eq!(
+        attempts(false, || anyhow!(Pay::NoReceipt(refused())).context("paying")).await,
+        (1, true)
+    );
+    assert_eq!(attempts(false, || BoxError::from(Pay::NoReceipt(refused()))).await, (1, true));
+    assert_eq!(attempts(true, || anyhow!(Pay::Declined)).await, (1, false));
+    assert_eq!(
+        ByReport.classify(&Err::<(), _>(anyhow!(Pay::Declined))).unwrap().class,
+        Class::Permanent
+    );
 }
 
 #[tokio::test(start_paused = true)]

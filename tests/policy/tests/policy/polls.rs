@@ -84,3 +84,12 @@ async fn the_callers_deadline_and_token_end_it() {
         tokio::join!(Deadline::never().with_token(token.clone()).scope(never()), cancel);
     assert_eq!(outcome.unwrap_err().reason(), Some(Stop::Cancelled));
 }
+
+#[tokio::test(start_paused = true)]
+async fn with_no_time_it_looks_once() {
+    let (policy, backend) =
+        (Policy::standard("test"), Backend::new([(ms(20), Ok(0)), (ms(20), Ok(7))]));
+    let look = || async { Ok::<_, Class>(Some(backend.call().await?).filter(|it| *it > 0)) };
+    assert_eq!(policy.poll(ms(0)).call(look).await.unwrap_err().reason(), Some(Stop::NotReady));
+    assert_eq!(policy.poll(ms(0)).call(look).await.unwrap(), 7);
+}

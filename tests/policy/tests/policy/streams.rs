@@ -150,3 +150,30 @@ async fn a_subscription_ends_at_a_refusal_or_a_deadline() {
     let error = Deadline::after(secs(100)).scope(items.next()).await.unwrap().unwrap_err();
     assert_eq!((error.reason(), began.elapsed()), (Some(Stop::DeadlineExceeded), secs(100)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_greets_and_then_fails_is_not_flooded() {
+    for (is_endless, end, most) in
+        [(true, Some(Class::Uncertain), 50), (true, None, 50), (false, Some(Class::Uncertain), 900)]
+    {
+        let (streaming, opens) = (Policy::standard("test").stream(), Cell::new(0));
+        let items = if is_endless { streaming.forever() } else { streaming }.resume(|_| {
+            opens.update(|it| it + 1);
+            ready(Ok(stream::iter([Ok(0)].into_iter().chain(end.map(Err)))))
+        });
+        timeout(secs(600), items.try_for_each(|_| ready(Ok(())))).await.unwrap_err();
+        assert!(opens.get() < most, "{}", opens.get());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_is_away_during_an_opening_loses_nothing() {
+    let mut items = Policy::standard("test").stream().resume(|_| async {
+        sleep(ms(100)).await;
+        sleep(ms(100)).await;
+        Ok(broken(7..8, None))
+    });
+    timeout(ms(10), items.next()).await.unwrap_err();
+    sleep(secs(40)).await;
+    assert_eq!(items.next().await.unwrap().unwrap(), 7);
+}

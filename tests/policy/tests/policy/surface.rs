@@ -123,7 +123,11 @@ async fn other_shapes() -> Result<(), staunch::BoxError> {
     let open = |_| async { boxed().await.map(|_| stream::iter([Ok(1)])) };
     policy.stream().resume(open).try_collect::<Vec<_>>().await.map_err(Error::boxed)?;
     let token = staunch::Refresh::new(|| async { anyhow::Ok(1) });
-    policy.refreshing(&token).call(|_| boxed()).await.map_err(Error::boxed)?;
+    policy
+        .refreshing(&token)
+        .call(|_| async { boxed().await.map(drop) })
+        .await
+        .map_err(Error::boxed)?;
     assert_eq!(policy.batch([1], |_| async { Ok(vec![boxed().await]) }).await.len(), 1);
     Ok(())
 }

@@ -1,6 +1,10 @@
 //! Classing an error by the causes in its chain.
 
+mod known;
+
 use std::{any::Any, error::Error as StdError, io, sync::Arc};
+
+pub use known::{KnownCause, NotAnError, Probe, inventory};
 
 use crate::{BoxError, Boxed, Class, Classifier, Classify, Failure, Kind, Stop};
 
@@ -17,7 +21,7 @@ const OF_REQWEST: &str = "error sending request";
 /// Classes any standard error by the first cause in its chain that staunch knows:
 /// `policy.classify(ByCauses).call(…)`. `anyhow::Error` and boxed errors are classed so by default.
 ///
-/// It knows `io::Error`, tokio's `Elapsed`, and under their features the errors of reqwest, hyper,
+/// It knows `io::Error`, tokio's `Elapsed`, your errors that derive `Classify`, and under their features the errors of reqwest, hyper,
 /// tonic, sqlx and redis. An error with no such cause may have taken effect, so it is retried only
 /// if the call is idempotent. It may also be a plain refusal, so the breaker does not count it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +35,21 @@ impl<T, E: StdError + 'static> Classifier<T, E> for ByCauses {
 
     fn kind(&self, result: &Result<T, E>) -> Option<Kind> {
         kind(result.as_ref().err()?)
+    }
+}
+
+/// As [`ByCauses`], for a report that holds an error and is not one, such as eyre's or miette's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ByReport;
+
+impl<T, E: AsRef<dyn StdError + Send + Sync>> Classifier<T, E> for ByReport {
+    #[inline]
+    fn classify(&self, result: &Result<T, E>) -> Option<Failure> {
+        result.as_ref().err().map(|report| failure(report.as_ref()))
+    }
+
+    fn kind(&self, result: &Result<T, E>) -> Option<Kind> {
+        kind(result.as_ref().err()?.as_ref())
     }
 }
 
@@ -110,7 +129,7 @@ fn known(cause: Cause<'_>) -> Option<&dyn Classify> {
         return None;
     }
     as_known!(cause);
-    None
+    inventory::iter::<KnownCause>().find_map(|KnownCause(find)| find(cause))
 }
 
 /// `error` as a cause, if it is anyhow's, a boxed one, or of a type that staunch knows. This is for
