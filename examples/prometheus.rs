@@ -2,6 +2,9 @@
 //!
 //! It prints one scrape and ends. With the argument `serve`, it goes on until you stop it.
 
+#[allow(dead_code, reason = "this example needs no store")]
+mod common;
+
 use std::{io, time::Duration};
 
 use axum::{Router, routing::get};
@@ -16,6 +19,7 @@ use tokio::{
 async fn main() -> anyhow::Result<()> {
     let prometheus = PrometheusBuilder::new().install_recorder()?;
     staunch::events::record_metrics();
+    tokio::spawn(common::keep_up(prometheus.clone()));
 
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;

@@ -29,3 +29,12 @@ pub async fn redis_store() -> anyhow::Result<Option<RedisStore>> {
         store => Ok(Some(store?)),
     }
 }
+
+/// The exporter keeps every time that it is given until this, or a scrape, sums them up.
+#[allow(dead_code, reason = "each example uses only a part of this module")]
+pub async fn keep_up(prometheus: metrics_exporter_prometheus::PrometheusHandle) {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        prometheus.run_upkeep();
+    }
+}

@@ -71,6 +71,9 @@ async fn main() -> anyhow::Result<()> {
             .settle_after(seconds(settings.settle_after_secs)),
     });
 
+    tokio::spawn(shop.keys.clone().keep_gauges());
+    tokio::spawn(common::keep_up(prometheus.clone()));
+
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
     println!("Listening on {url}");

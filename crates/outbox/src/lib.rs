@@ -43,7 +43,7 @@ pub use parked::{Counts, Parked, Pile};
 pub use postgres::MIGRATION as POSTGRES_MIGRATION;
 #[cfg(feature = "sqlite")]
 pub use sqlite::MIGRATION as SQLITE_MIGRATION;
-pub use staunch_store::due::WorkError as DeliveryError;
+pub use staunch_store::{AnyTransaction, due::WorkError as DeliveryError};
 pub use storage::Backend;
 
 /// What an outbox can carry.

@@ -9,7 +9,8 @@ mod channel;
 pub use channel::{ChannelLayer, PolicyChannel};
 use http::HeaderMap;
 use staunch_core::{
-    Classifier, Classify, Deadline, Failure, Kind, integrations::client::grpc::of_status,
+    Classifier, Classify, Deadline, Failure, Kind, causes::causes,
+    integrations::client::grpc::of_status,
 };
 use tonic::{Request, Status};
 
@@ -59,7 +60,9 @@ impl<T> Classifier<T, Status> for Statuses {
 
 /// Whether a call that ended in `status` may have had its effect.
 pub fn may_have_taken_effect(status: &Status) -> bool {
-    status.failure().may_have_taken_effect
+    // If the channel's policy ended the call, it knows.
+    let known = causes(status).find_map(|cause| cause.downcast_ref::<crate::Problem>()?.failure());
+    known.unwrap_or_else(|| status.failure()).may_have_taken_effect
 }
 
 /// An interceptor that sends the current deadline as `grpc-timeout`, unless the request has a

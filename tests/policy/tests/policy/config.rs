@@ -117,3 +117,21 @@ fn a_backoff_that_gives_no_delays_changes_the_default_of_its_class() {
         assert!(explained.contains(line), "{explained}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_file_forces_a_breaker_and_its_keys_until_the_line_is_taken_out() {
+    let file = |force: &str| toml::from_str(&format!("pay.breaker = {{ {force} }}")).unwrap();
+    let policies = Policies::new(file("force = 'open'"));
+    let (policy, backend) = (policies.get("pay").unwrap(), Backend::instant([Ok(1)]));
+    let host = policy.by_key::<u8>(8).get(&1);
+    host.call(|| backend.call()).await.unwrap_err();
+    assert_eq!((backend.count(), policy.circuit().state()), (0, State::ForcedOpen));
+    for (force, state) in [
+        ("force = 'disabled'", State::Disabled),
+        ("force = 'open'", State::ForcedOpen),
+        ("", State::Closed),
+    ] {
+        policies.update(file(force)).unwrap();
+        assert_eq!([policy.circuit().state(), host.circuit().state()], [state; 2]);
+    }
+}

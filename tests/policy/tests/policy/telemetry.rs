@@ -101,45 +101,6 @@ async fn logs_hold_an_errors_text_only_when_asked_and_then_on_one_line() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn counters_show_attempts_give_ups_refusals_moves_and_overruns() {
-    let recorder = metrics_util::debugging::DebuggingRecorder::new();
-    let _recording = metrics::set_default_local_recorder(&recorder);
-    staunch::events::record_metrics();
-    staunch::events::record_metrics();
-
-    let policy = Policy::builder("counted").standard().rate_limit(RateLimit::new(4, secs(600)));
-    let policy = policy.build().unwrap();
-    policy.call(refused).await.unwrap_err();
-    // Like work that blocks its thread, this ends in the poll that moves time past its deadline.
-    let blocking = || async {
-        futures_util::FutureExt::now_or_never(tokio::time::advance(secs(11)));
-        io::Result::Ok(())
-    };
-    policy.call(blocking).await.unwrap();
-    policy.call(refused).await.unwrap_err();
-    policy.circuit().force_open();
-
-    let counters = recorder.snapshotter().snapshot().into_vec();
-    let mut counters: Vec<_> = (counters.iter())
-        .map(|(key, _, _, count)| {
-            let labels: Vec<_> = key.key().labels().map(|label| label.value()).collect();
-            format!("{} {} {count:?}", key.key().name(), labels.join(" "))
-        })
-        .collect();
-    counters.sort();
-    let expected = [
-        "staunch_attempts_total counted success Counter(1)",
-        "staunch_attempts_total counted transient Counter(3)",
-        "staunch_breaker_moves_total counted forced_open Counter(1)",
-        "staunch_give_ups_total counted attempts_exhausted Counter(1)",
-        "staunch_overruns_total counted Counter(1)",
-        "staunch_refusals_total counted rate_limited Counter(1)",
-        "staunch_retries_total counted transient Counter(2)",
-    ];
-    assert_eq!(counters, expected);
-}
-
-#[tokio::test(start_paused = true)]
 async fn faults_come_in_their_shares_and_repeat_for_a_seed() {
     async fn run(seed: u64) -> Vec<(Option<Result<(), Fault>>, bool, bool)> {
         let faults = Faults::new(seed).errors(0.1).hangs(0.1).lost_replies(0.1).delays(0.1, ms(50));

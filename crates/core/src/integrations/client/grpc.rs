@@ -3,18 +3,14 @@
 use tonic::Status;
 
 use super::{is_connect, is_refused_stream, of_chain, of_grpc_code};
-use crate::{Class, Classify, Failure, Kind, causes::causes, problem::Problem};
+use crate::{Class, Classify, Failure, Kind, causes::causes};
 
 /// `starts_over` is whether a retry repeats the reads that an ABORTED write was based on.
 pub fn of_status(status: &Status, starts_over: bool) -> Failure {
-    // A policy on the channel ended the call, and knows of all its attempts.
-    let of_policy = causes(status).find_map(|cause| cause.downcast_ref::<Problem>()?.failure());
-    of_policy.unwrap_or_else(|| {
-        match causes(status).find(|cause| is_connect(*cause) || is_refused_stream(*cause)) {
-            Some(never_sent) => of_chain(never_sent, false),
-            None => of_grpc_code(status.code() as u64, status.metadata().as_ref(), starts_over),
-        }
-    })
+    match causes(status).find(|cause| is_connect(*cause) || is_refused_stream(*cause)) {
+        Some(never_sent) => of_chain(never_sent, false),
+        None => of_grpc_code(status.code() as u64, status.metadata().as_ref(), starts_over),
+    }
 }
 
 impl Classify for Status {

@@ -1,12 +1,12 @@
 //! Runs many cells of the grid, and prints the worst of each property for each client.
 //!
-//! `cargo run --release -p simulator -- [CELLS [FIRST_SEED]]`
+//! `cargo run --release -p staunch-simulator -- [CELLS [FIRST_SEED]]`
 //!
 //! It fails if the standard policy is over a limit in any cell.
 
 use std::{cell::LazyCell, process::ExitCode};
 
-use simulator::{
+use staunch_simulator::{
     Client,
     grid::{self, MOST_CALLS, Property},
     simulate,
