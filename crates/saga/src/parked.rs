@@ -61,7 +61,7 @@ impl Parked {
 
     /// Its reason, step and cause, in one line.
     pub(crate) fn explain(&self) -> String {
-        let step = self.step.as_ref().map(|step| format!("at the step {step:?}"));
+        let step = self.step.as_ref().map(|step| format!("at the step {step}"));
         let parts = [Some(self.reason.to_string()), step, self.cause.clone()];
         Vec::from_iter(parts.into_iter().flatten()).join("; ")
     }

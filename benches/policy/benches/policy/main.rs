@@ -200,6 +200,16 @@ fn unlike_work() {
             closure("backon with no budget", load, || backon(|| work(load), |_| true)),
         ];
         table.row(&format!("retry, {load}"), CALLS, None, retries);
+        let one_offs = vec![
+            closure("staunch", load, || async { staunch::retry().call(|| work(load)).await }),
+            closure("backon with no budget", load, || backon(|| work(load), |_| true)),
+        ];
+        table.row(&format!("a one-off retry, {load}"), CALLS, None, one_offs);
+        let one_offs = vec![
+            closure("staunch", load, || async { Retry::new().here().call(|| work(load)).await }),
+            closure("backon with no budget", load, || backon(|| work(load), |_| true)),
+        ];
+        table.row(&format!("a one-off retry with settings, {load}"), CALLS, None, one_offs);
         table.row(
             &format!("the bare call, {load}"),
             CALLS,

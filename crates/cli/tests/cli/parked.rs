@@ -46,7 +46,7 @@ async fn a_parked_saga_is_retried_skipped_or_dropped() {
     }
     let [(retried, cause), (skipped, _), (dropped, _)] =
         warnings.lock().unwrap().clone().try_into().unwrap();
-    assert!(cause.contains(r#"at the step "ship"; uncertain, no reply"#), "{cause}");
+    assert!(cause.contains("at the step ship; uncertain, no reply"), "{cause}");
     let shown = staunch(url, &format!("sagas show {retried} --json")).await.json();
     assert_eq!(
         [&shown["saga"], &shown["input"], &shown["outputs"]],

@@ -77,7 +77,7 @@ impl Part {
                 ("store_failures", "operation", "claim fill invalidate replication serialise"),
             ],
             Self::Database => &[
-                ("transactions", "outcome", "committed rolled_back uncertain"),
+                ("transactions", "outcome", "committed rolled_back uncertain unused"),
                 ("store_failures", "operation", "after_commit"),
             ],
             Self::Saga => &[

@@ -4,7 +4,7 @@ use std::{
 };
 
 use staunch::{
-    Class, Kind, Policy, RateLimit, Stop,
+    Class, Kind, Policy, Stop,
     events::What,
     idempotency::{Idempotency, Key, MemoryStore},
     testing::{Fault, Faults, Recorder},
