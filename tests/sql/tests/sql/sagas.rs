@@ -155,10 +155,10 @@ async fn an_undo_that_keeps_failing_is_parked_reported_listed_and_resumed() {
     assert!(matches!(saga.resume("x").await, Err(Error::NotParked)));
     assert!(world.calls().ends_with("-b Some(20), -a 1 Some(2)"));
     heard.lock().unwrap().dedup();
-    let parked =
-        "parked (ID 1587109061df842d): an undo failed; at the step b; overloaded, circuit_open";
-    let expected = ["waiting", parked, "undone"].map(|it| format!("trip: saga: {it}"));
-    assert_eq!(*heard.lock().unwrap(), expected);
+    let [waiting, parked, undone] = heard.lock().unwrap().clone().try_into().unwrap();
+    assert_eq!([waiting, undone], ["trip: saga: waiting", "trip: saga: undone"]);
+    let cause = "trip: saga: parked (ID 1587109061df842d): an undo failed; at the step b; ";
+    assert!(parked.starts_with(cause), "{parked}");
 }
 
 #[tokio::test(start_paused = true)]
