@@ -90,12 +90,18 @@ async fn every_part_replaces_connections_that_fall_silent() {
     let (server, _, proxy) = start().await;
     let parts = Part::all(&server.url_via(proxy.port())).await;
     // The sockets fall silent under load, so each is at another point of its conversation.
+    let is_silent = std::cell::Cell::new(false);
     let silence = async {
         sleep(ms(200)).await;
         proxy.silence_open_connections();
+        is_silent.set(true);
     };
-    let work_until_stuck = async |part: &Part| while part.burst(8, PATIENCE).await == 8 {};
-    tokio::join!(silence, join_all(parts.iter().map(work_until_stuck)));
+    let work = async |part: &Part| {
+        while !is_silent.get() {
+            part.burst(8, PATIENCE).await;
+        }
+    };
+    tokio::join!(silence, join_all(parts.iter().map(work)));
     join_all(parts.iter().map(Part::recovers)).await;
 }
 
