@@ -6,11 +6,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use staunch_core::{
-    ByClass, Classifier, Error, Stop,
-    gate::{Permit, Verdict},
-    internal::PerThreadArc,
-};
+use staunch_core::{ByClass, Classifier, Error, Stop, gate::Permit, internal::PerThreadArc};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -124,7 +120,7 @@ where
             StageProjection::Refused { reason } => Err(Error::refused(*reason)),
             StageProjection::Running { future, permit, classifier } => {
                 let result = ready!(future.poll(cx));
-                permit.finish(Verdict::of(classifier.classify(&result)));
+                permit.conclude(classifier.classify(&result));
                 result
             }
         })

@@ -11,15 +11,12 @@ use crate::{
     output::{self, Output},
 };
 
-pub fn read(path: &Path, field: Option<&str>) -> Result<Policies> {
+pub fn read(path: &Path, field: Option<&str>) -> Result<PolicyFile> {
     let text =
         std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let is_json = path.extension().is_some_and(|it| it == "json");
     let file = parse(text.trim_start_matches('\u{feff}'), is_json, field);
-    let policies =
-        Policies::new(file.map_err(|error| Exit::Found(format!("{}: {error}", path.display())))?);
-    anyhow::ensure!(!policies.all().is_empty(), Exit::Found("the file has no policy".into()));
-    Ok(policies)
+    Ok(file.map_err(|error| Exit::Found(format!("{}: {error}", path.display())))?)
 }
 
 fn parse(text: &str, is_json: bool, field: Option<&str>) -> Result<PolicyFile> {
@@ -34,7 +31,8 @@ fn parse(text: &str, is_json: bool, field: Option<&str>) -> Result<PolicyFile> {
 }
 
 pub fn check(path: &Path, field: Option<&str>, out: Output) -> Result<()> {
-    let policies = read(path, field)?.all();
+    let policies = Policies::new(read(path, field)?).all();
+    anyhow::ensure!(!policies.is_empty(), Exit::Found("the file has no policy".into()));
     if out.json {
         let rows = policies
             .iter()

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Result;
 use clap::Args;
 use simulator::{Capacity, Fault, Outage, Report, Scenario, simulate};
-use staunch::{Policy, Retry};
+use staunch::{Policies, Policy, Retry};
 
 use crate::{
     Exit, chart,
@@ -45,7 +45,8 @@ pub struct Options {
 
 pub fn run(options: Options, out: Output) -> Result<()> {
     let Options { rate, latency, fleet, outage, .. } = options;
-    let policy = policies::read(&options.file, options.field.as_deref())?.get(&options.name);
+    let file = policies::read(&options.file, options.field.as_deref())?.divided_among(fleet);
+    let policy = Policies::new(file).get(&options.name);
     let policy = policy.map_err(|error| Exit::Found(error.to_string()))?;
     let is_sensible = outage.max(latency) <= Duration::from_secs(3600) && !outage.is_zero();
     anyhow::ensure!(

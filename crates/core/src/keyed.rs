@@ -34,7 +34,7 @@ pub struct Keyed<K, V>(Arc<Shared<K, V>>);
 
 struct Shared<K, V> {
     capacity: usize,
-    make: Box<dyn Fn() -> V + Send + Sync>,
+    make: Box<dyn Fn(&K) -> V + Send + Sync>,
     map: RwLock<Map<K, V>>,
 }
 
@@ -54,6 +54,11 @@ struct Entry<V> {
 impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
     /// Keeps up to `capacity` values, and at least one, each made by `make`.
     pub fn new(capacity: usize, make: impl Fn() -> V + Send + Sync + 'static) -> Self {
+        Self::from_key(capacity, move |_| make())
+    }
+
+    /// As [`new`](Self::new), and `make` is told the key.
+    pub fn from_key(capacity: usize, make: impl Fn(&K) -> V + Send + Sync + 'static) -> Self {
         let map = RwLock::new(Map { entries: HashMap::new(), inserts: 0, stretched_to: 0 });
         Self(Arc::new(Shared { capacity: capacity.max(1), make: Box::new(make), map }))
     }
@@ -74,9 +79,10 @@ impl<K: Hash + Eq, V: Idle + Clone> Keyed<K, V> {
         if map.entries.len() >= self.0.capacity.max(map.stretched_to) {
             map.make_room(self.0.capacity);
         }
-        let value = (self.0.make)();
+        let key = key.to_owned();
+        let value = (self.0.make)(&key);
         let used = AtomicU64::new(map.inserts);
-        map.entries.insert(key.to_owned(), Entry { value: value.clone(), used });
+        map.entries.insert(key, Entry { value: value.clone(), used });
         map.inserts += 1;
         value
     }

@@ -63,6 +63,15 @@ pub enum Stop {
         /// When the limit next has room.
         retry_after: Duration,
     },
+    /// The call's cost is more than the rate limit's burst, so no wait would help.
+    #[error("the call costs {cost}, but the rate limit never allows more than {most} at once")]
+    #[non_exhaustive]
+    CostTooHigh {
+        /// The call's cost.
+        cost: u32,
+        /// The highest cost that can pass.
+        most: u32,
+    },
     /// A bulkhead or an adaptive limit has no room.
     #[error("too many calls are in flight")]
     #[non_exhaustive]
@@ -79,7 +88,7 @@ pub enum Stop {
     /// A batch's closure did not give one result for each item.
     #[error("the batch was not answered with one result for each item")]
     WrongResultCount,
-    /// A setting of a one-off retry makes no sense. Nothing ran.
+    /// A setting of a one-off retry makes no sense, or a shared limit has no Redis. Nothing ran.
     #[error("a setting makes no sense")]
     Misconfigured,
     /// An idempotency layer did not run the request.
@@ -135,6 +144,11 @@ impl Stop {
         Self::RateLimited { retry_after }
     }
 
+    /// [`Stop::CostTooHigh`].
+    pub fn cost_too_high(cost: u32, most: u32) -> Self {
+        Self::CostTooHigh { cost, most }
+    }
+
     /// [`Stop::AtCapacity`].
     pub fn at_capacity(retry_after: Option<Duration>) -> Self {
         Self::AtCapacity { retry_after }
@@ -168,6 +182,7 @@ impl Stop {
             Self::CircuitOpen { .. } => "circuit_open",
             Self::Paused { .. } => "paused",
             Self::RateLimited { .. } => "rate_limited",
+            Self::CostTooHigh { .. } => "cost_too_high",
             Self::AtCapacity { .. } => "at_capacity",
             Self::NotReady => "not_ready",
             Self::RefreshFailed => "refresh_failed",
@@ -209,7 +224,7 @@ impl Classify for Stop {
             Self::RateLimited { .. } => refusal(Class::Throttled { retry_after }),
             Self::NotReady | Self::RefreshFailed => refusal(Class::Transient),
             Self::WrongResultCount => refusal(Class::Broken),
-            Self::Misconfigured => refusal(Class::Permanent),
+            Self::Misconfigured | Self::CostTooHigh { .. } => refusal(Class::Permanent),
             Self::Idempotency(why) => match why {
                 KeyRefusal::InvalidKey | KeyRefusal::Mismatch | KeyRefusal::Misconfigured => {
                     refusal(Class::Permanent)

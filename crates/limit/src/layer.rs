@@ -121,7 +121,7 @@ where
                 },
                 StageProjection::Running { future } => {
                     let result = ready!(this.permit.watch(|| future.poll(cx)));
-                    this.permit.finish(Verdict::of(this.classifier.classify(&result)));
+                    this.permit.conclude(this.classifier.classify(&result));
                     return Poll::Ready(result);
                 }
                 StageProjection::Refused { reason } => {

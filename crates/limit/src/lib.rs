@@ -15,18 +15,27 @@
 //! ```
 
 mod adaptive;
+mod cost;
+mod gate;
 mod layer;
 mod limiter;
 mod queue;
 mod rate;
 mod settings;
+#[cfg(feature = "redis")]
+mod shared;
+mod sharing;
 mod slots;
+mod window;
 
+pub use cost::Costing;
+pub use gate::LimitPass;
 pub use layer::{LimitFuture, LimitLayer, LimitService};
-pub use limiter::{LimitPass, Limiter};
+pub use limiter::Limiter;
 #[doc(hidden)]
 pub use settings::Limits;
 pub use settings::{Adaptive, Bulkhead, RateLimit};
+pub use sharing::LimitStore;
 pub use staunch_core::{Class, Classify, Error, Stop};
 
 /// Leave for one call, from [`Limiter::acquire`]. Dropping it frees the slot.

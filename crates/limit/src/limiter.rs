@@ -4,107 +4,116 @@ use std::{
     fmt,
     future::poll_fn,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use staunch_core::{
-    ByError, Class, Classify, Error, Idle, Stop,
+    ByError, Class, Classify, Error, Idle, Keyed, Stop,
     events::{
-        Emitter, Part, What,
+        Emitter, Part,
         gauges::{self, Gauge, Gauges},
     },
-    gate::{Admission, Call, Gate, Now, Verdict},
+    gate::Call,
     internal::Padded,
-    nested::DetachedWork,
 };
-use tokio::time::Instant;
 
-use crate::{Limits, Permit, adaptive::Controller, queue::Wait, rate::Rate, slots::Slots};
+use crate::{
+    Costing, Limits, Permit,
+    adaptive::Controller,
+    cost::Cost,
+    rate::Rate,
+    sharing::{SharedLimits, Usage},
+    slots::Slots,
+};
+
+/// How many keys' limits are kept in memory.
+const KEYS: usize = 100_000;
 
 /// A running bulkhead, adaptive limit or rate limit. Clones share it.
 #[derive(Clone)]
-pub struct Limiter(Arc<Shared>);
-
-struct Shared {
-    counts_slots: AtomicBool,
-    adapts: AtomicBool,
-    limits_rate: AtomicBool,
-    events: Emitter,
-    slots: Slots,
-    controller: Padded<Mutex<Option<Controller>>>,
-    rate: Arc<Rate>,
+pub struct Limiter {
+    pub(crate) state: Arc<State>,
+    /// `None` if each call costs 1.
+    pub(crate) cost: Option<Arc<Cost>>,
 }
 
-/// What one attempt holds of a [`Limiter`].
-#[derive(Default)]
-pub struct LimitPass {
-    stage: Stage,
-    wait: Option<Wait>,
-    holds_slot: bool,
-    /// Takes the slot over, once detached work shares it.
-    shared_slot: Option<Arc<SharedSlot>>,
-    /// Read only for an adaptive limit.
-    started: Option<Instant>,
+pub(crate) struct State {
+    pub counts_slots: AtomicBool,
+    pub adapts: AtomicBool,
+    pub limits_rate: AtomicBool,
+    pub shares_slots: AtomicBool,
+    pub shares_rate: AtomicBool,
+    pub events: Emitter,
+    pub slots: Slots,
+    pub controller: Padded<Mutex<Option<Controller>>>,
+    pub rate: Arc<Rate>,
+    pub current: Arc<RwLock<Current>>,
+    keys: OnceLock<Keyed<String, Limiter>>,
 }
 
-struct SharedSlot(Limiter);
-
-impl Drop for SharedSlot {
-    fn drop(&mut self) {
-        self.0.0.slots.release();
-    }
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Stage {
-    #[default]
-    WantsSlot,
-    WantsTurn,
-    Admitted,
+/// What a new key's limiter starts from.
+#[derive(Clone, Default)]
+pub(crate) struct Current {
+    limits: Arc<Limits>,
+    pub shared: SharedLimits,
 }
 
 impl Limiter {
     /// `limits` must have been checked.
     #[doc(hidden)]
     pub fn new(events: Emitter, limits: &Limits) -> Self {
-        let limiter = Self(Arc::new(Shared {
+        let limiter = Self::without_limits(events.of(Part::Limit));
+        limiter.configure(limits);
+        gauges::watch(Arc::<State>::downgrade(&limiter.state));
+        limiter
+    }
+
+    fn without_limits(events: Emitter) -> Self {
+        let state = State {
             counts_slots: AtomicBool::new(false),
             adapts: AtomicBool::new(false),
             limits_rate: AtomicBool::new(false),
-            events: events.of(Part::Limit),
+            shares_slots: AtomicBool::new(false),
+            shares_rate: AtomicBool::new(false),
+            events,
             slots: Slots::new(),
             controller: Padded::default(),
             rate: Arc::default(),
-        }));
-        limiter.configure(limits);
-        gauges::watch(Arc::<Shared>::downgrade(&limiter.0));
-        limiter
+            current: Arc::default(),
+            keys: OnceLock::new(),
+        };
+        Self { state: Arc::new(state), cost: None }
     }
 
     /// Takes limits that have been checked. Calls in flight still count.
     #[doc(hidden)]
     pub fn configure(&self, limits: &Limits) {
-        let shared = &*self.0;
-        let mut controller = shared.controller.0.lock();
-        *controller = limits.adaptive.as_ref().map(|settings| {
-            let mut controller = controller.take().unwrap_or_else(|| Controller::new(settings));
-            controller.configure(settings);
-            controller
-        });
-        let bulkhead = limits.bulkhead.as_ref();
-        let limit = bulkhead.map(|it| it.limit).or(controller.as_ref().map(Controller::limit));
-        limit.inspect(|limit| shared.slots.set_limit(*limit));
-        let (room, max_wait) = bulkhead.map(|it| (it.queue, it.max_wait)).unwrap_or_default();
-        shared.slots.set_queue(room, max_wait);
-        shared.counts_slots.store(limit.is_some(), Relaxed);
-        shared.adapts.store(controller.is_some(), Relaxed);
+        let mut shared = self.state.current.read().shared.clone();
+        shared.configure(&self.state.events, limits);
+        self.state.take(Current { limits: Arc::new(limits.clone()), shared });
+    }
 
-        shared.rate.configure(limits.rate_limit.as_ref());
-        shared.limits_rate.store(limits.rate_limit.is_some(), Relaxed);
+    /// The same limits for one key, such as a tenant, counted apart from this limiter's and from
+    /// every other key's. Up to 100,000 keys are kept, and the idle ones make room.
+    pub fn for_key(&self, key: &str) -> Self {
+        let keys = self.state.keys.get_or_init(|| {
+            let (events, parent) = (self.state.events.clone(), self.state.current.clone());
+            Keyed::from_key(KEYS, move |key: &String| {
+                let limiter = Self::without_limits(events.clone());
+                limiter.state.follow(key, &SharedLimits::default(), &parent.read());
+                limiter
+            })
+        });
+        Self { cost: self.cost.clone(), ..keys.get(key) }
+    }
+
+    /// This limiter, for one call that takes `cost` from the rate limit in place of 1.
+    pub fn costing(&self, cost: u32) -> Costing<Self> {
+        let cost = Cost::new(cost);
+        Costing { limited: Self { state: self.state.clone(), cost: Some(cost.clone()) }, cost }
     }
 
     /// Runs `work` once the limit lets it.
@@ -141,141 +150,106 @@ impl Limiter {
 
     /// The limit on calls in flight, if there is one.
     pub fn limit(&self) -> Option<u32> {
-        self.0.counts_slots.load(Relaxed).then(|| self.0.slots.limit())
+        self.state.limit()
     }
 
-    /// The calls that hold a slot.
+    /// The calls of this process that hold a slot.
     pub fn in_flight(&self) -> u32 {
-        self.0.slots.in_flight()
+        self.state.in_flight()
     }
 
-    /// The calls that wait for a slot.
+    /// The calls of this process that wait for a slot.
     pub fn waiting(&self) -> u32 {
-        self.0.slots.waiting()
-    }
-
-    fn take_turn(&self) -> Result<Option<Wait>, Stop> {
-        self.0.rate.take().map_err(|reason| self.refuse(reason))
-    }
-
-    #[cold]
-    fn refuse(&self, reason: Stop) -> Stop {
-        self.0.events.emit(What::Refused { reason });
-        reason
-    }
-
-    fn learn(&self, started: Instant, verdict: Verdict) {
-        if verdict == Verdict::Unsent {
-            return;
-        }
-        // An abandoned call would have taken at least as long as it did.
-        let (took, healthy) = (started.elapsed(), verdict != Verdict::Unhealthy);
-        let slots = &self.0.slots;
-        if let Some(controller) = &mut *self.0.controller.0.lock()
-            && let Some(limit) = controller.record(took, healthy, slots.in_flight())
-        {
-            slots.set_limit(limit);
-        }
+        self.state.waiting()
     }
 }
 
-impl Gate for Limiter {
-    type Pass = LimitPass;
+impl State {
+    fn take(&self, new: Current) {
+        let before = std::mem::replace(&mut *self.current.write(), new.clone());
+        let Limits { bulkhead, adaptive, rate_limit } = &*new.limits;
+        let shares_slots = bulkhead.as_ref().is_some_and(|it| it.sharing.is_on());
+        let bulkhead = bulkhead.as_ref().filter(|_| !shares_slots);
 
-    #[inline]
-    fn admit(&self, pass: &mut LimitPass, now: &mut Now) -> Result<Admission, Stop> {
-        let shared = &*self.0;
-        if pass.wait.is_some() {
-            return Ok(Admission::Wait);
-        }
-        if pass.stage == Stage::WantsSlot && shared.counts_slots.load(Relaxed) {
-            pass.wait = shared.slots.take().map_err(|reason| self.refuse(reason))?;
-            if pass.wait.is_some() {
-                return Ok(Admission::Wait);
-            }
-            pass.holds_slot = true;
-        }
-        if pass.stage != Stage::Admitted && shared.limits_rate.load(Relaxed) {
-            pass.stage = Stage::WantsTurn;
-            pass.wait = self.take_turn()?;
-            if pass.wait.is_some() {
-                return Ok(Admission::Wait);
-            }
-        }
-        pass.stage = Stage::Admitted;
-        if pass.holds_slot && shared.adapts.load(Relaxed) {
-            pass.started = Some(now.get());
-        }
-        Ok(Admission::Granted)
-    }
+        let mut controller = self.controller.0.lock();
+        *controller = adaptive.as_ref().map(|settings| {
+            let mut controller = controller.take().unwrap_or_else(|| Controller::new(settings));
+            controller.configure(settings);
+            controller
+        });
+        let limit = bulkhead.map(|it| it.limit).or(controller.as_ref().map(Controller::limit));
+        limit.inspect(|limit| self.slots.set_limit(*limit));
+        let (room, max_wait) = bulkhead.map(|it| (it.queue, it.max_wait)).unwrap_or_default();
+        self.slots.set_queue(room, max_wait);
+        self.shares_slots.store(shares_slots, Relaxed);
+        self.counts_slots.store(limit.is_some() || shares_slots, Relaxed);
+        self.adapts.store(controller.is_some(), Relaxed);
+        drop(controller);
 
-    #[cold]
-    fn poll_wait(&self, pass: &mut LimitPass, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        let Some(wait) = &mut pass.wait else { return Poll::Ready(Ok(())) };
-        let outcome = ready!(wait.as_mut().poll(cx));
-        pass.wait = None;
-        outcome.map_err(|reason| self.refuse(reason))?;
-        if pass.stage == Stage::WantsSlot {
-            (pass.holds_slot, pass.stage) = (true, Stage::WantsTurn);
-        } else {
-            pass.stage = Stage::Admitted;
-        }
-        Poll::Ready(Ok(()))
-    }
+        self.rate.configure(rate_limit.as_ref());
+        self.shares_rate.store(rate_limit.as_ref().is_some_and(|it| it.sharing.is_on()), Relaxed);
+        self.limits_rate.store(rate_limit.is_some(), Relaxed);
 
-    fn share(&self, pass: &mut LimitPass, work: &DetachedWork) {
-        if pass.holds_slot {
-            work.keep(
-                pass.shared_slot.get_or_insert_with(|| Arc::new(SharedSlot(self.clone()))).clone(),
-            );
+        for (key, limiter) in self.keys.get().map(Keyed::entries).unwrap_or_default() {
+            limiter.state.follow(&key, &before.shared, &new);
         }
     }
 
-    #[inline]
-    fn finish(&self, pass: &mut LimitPass, verdict: Verdict) {
-        pass.stage = Stage::WantsSlot;
-        pass.wait = None;
-        if std::mem::take(&mut pass.holds_slot) {
-            if let Some(started) = pass.started.take() {
-                self.learn(started, verdict);
-            }
-            if pass.shared_slot.take().is_none() {
-                self.0.slots.release();
-            }
-        }
+    /// Takes the settings of the limiter that this one is a key of.
+    fn follow(&self, key: &str, before: &SharedLimits, parent: &Current) {
+        let mut shared = self.current.read().shared.clone();
+        shared.follow(key, before, &parent.shared);
+        self.take(Current { limits: parent.limits.clone(), shared });
+    }
+
+    fn limit(&self) -> Option<u32> {
+        let fixed = self.current.read().limits.bulkhead.as_ref().map(|it| it.limit);
+        fixed.or_else(|| self.adapts.load(Relaxed).then(|| self.slots.limit()))
+    }
+
+    fn shared_slots(&self) -> Usage {
+        self.current.read().shared.slots.as_ref().map(|it| it.usage()).unwrap_or_default()
+    }
+
+    fn in_flight(&self) -> u32 {
+        self.slots.in_flight() + self.shared_slots().own as u32
+    }
+
+    fn waiting(&self) -> u32 {
+        self.slots.waiting() + self.shared_slots().waiting
     }
 }
 
-impl Gauges for Shared {
+impl Gauges for State {
     fn name(&self) -> &str {
         self.events.name()
     }
 
     fn read(&self) -> Vec<(Gauge, f64)> {
-        let slots = &self.slots;
+        let Some(limit) = self.limit() else { return Vec::new() };
         let values = [
-            ("limit", slots.limit()),
-            ("limit_in_flight", slots.in_flight()),
-            ("limit_waiting", slots.waiting()),
+            ("limit", limit),
+            ("limit_in_flight", self.in_flight()),
+            ("limit_waiting", self.waiting()),
         ];
-        let values = values.into_iter().filter(|_| self.counts_slots.load(Relaxed));
-        values.map(|(gauge, value)| ((gauge, None), value.into())).collect()
+        values.map(|(gauge, value)| ((gauge, None), value.into())).into()
     }
 }
 
 impl Idle for Limiter {
     fn is_idle(&self) -> bool {
-        self.0.rate.is_rested()
+        let shared_rate = self.state.current.read().shared.rate.clone();
+        self.state.rate.is_rested() && shared_rate.is_none_or(|it| it.usage().own == 0)
     }
 
     fn is_irreplaceable(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+        Arc::strong_count(&self.state) > 1 || self.state.shared_slots().own > 0
     }
 }
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.0.events.name();
+        let name = self.state.events.name();
         f.debug_struct("Limiter").field("name", &name).field("limit", &self.limit()).finish()
     }
 }

@@ -1,4 +1,5 @@
-//! The rate limit: the generic cell rate algorithm, with a fair queue.
+//! The rate limit of one process, with a fair queue. An average is kept by the generic cell rate
+//! algorithm, and a strict limit by a [`Window`].
 
 use std::{
     sync::{
@@ -17,7 +18,9 @@ use tokio::{
 
 use crate::{
     RateLimit,
-    queue::{Queue, Wait},
+    cost::{Meter, Receipt},
+    queue::{Grant, Queue, Wait},
+    window::Window,
 };
 
 /// Timers wake a millisecond or two late. A limit with no burst to absorb that would lose the time
@@ -25,17 +28,26 @@ use crate::{
 const TIMER_LATENESS: Duration = Duration::from_millis(4);
 /// With turns this far apart the loss is under 2%, and exact spacing is worth more.
 const SLOW_PERIOD: Duration = Duration::from_millis(100);
+/// A century, in nanoseconds. No debt puts the next turn later, so sums cannot overflow.
+const LAST_TURN: u64 = 100 * 365 * 86_400 * 1_000_000_000;
 
 /// New settings replace only the turns, so calls that are waiting stay in the one queue.
 #[derive(Debug, Default)]
 pub(crate) struct Rate {
     /// `None` while there is no limit.
     turns: RwLock<Option<Turns>>,
+    /// What a strict limit has let through.
+    window: Mutex<Window>,
     changed: Notify,
     queue: Queue,
     /// Held by the waiter at the head of the queue. It is granted in order of arrival.
     head: tokio::sync::Mutex<()>,
     last_exhausted: Mutex<Option<Instant>>,
+}
+
+pub(crate) enum Turn {
+    Now(Receipt),
+    Later(Wait),
 }
 
 /// When calls may start. Times are in nanoseconds since the limit began.
@@ -67,22 +79,26 @@ impl Turns {
         }
     }
 
-    /// Takes a turn, or says how long it is until there is one.
-    fn take(&self) -> Result<(), Duration> {
-        let now = self.born.elapsed().as_nanos() as u64;
+    fn now(&self) -> u64 {
+        self.born.elapsed().as_nanos() as u64
+    }
+
+    /// Takes `cost` turns, or says how long it is until there are so many.
+    fn take(&self, cost: u32) -> Result<(), Duration> {
+        let (now, span) = (self.now(), self.period * u64::from(cost));
+        let latest_end = now + self.earliness + self.period;
         let taken = self.next.fetch_update(Relaxed, Relaxed, |next| {
             let was_quiet = next == 0 || now > next + self.lateness;
-            let turn = if was_quiet { now } else { next };
-            (turn <= now + self.earliness).then_some(turn + self.period)
+            Some(if was_quiet { now } else { next } + span).filter(|end| *end <= latest_end)
         });
-        taken.map(drop).map_err(|next| Duration::from_nanos(next - self.earliness - now))
+        taken.map(drop).map_err(|next| Duration::from_nanos(next + span - latest_end))
     }
 }
 
 impl Rate {
     /// `settings` must have been checked.
     pub(crate) fn configure(&self, settings: Option<&RateLimit>) {
-        let key = |it: &RateLimit| (it.period(), it.burst, it.max_wait);
+        let key = |it: &RateLimit| (it.calls, it.per, it.burst, it.max_wait, it.strict);
         let mut turns = self.turns.write();
         if turns.as_ref().map(|turns| key(&turns.settings)) != settings.map(key) {
             *turns = settings.map(Turns::new);
@@ -90,40 +106,98 @@ impl Rate {
         }
     }
 
-    /// Takes a turn now, or gives a wait that ends with one.
-    pub(crate) fn take(self: &Arc<Self>) -> Result<Option<Wait>, Stop> {
-        let Some(turns) = &*self.turns.read() else { return Ok(None) };
-        let wait = match self.queue.len() {
-            0 => match turns.take() {
-                Ok(()) => return Ok(None),
+    pub(crate) fn take(self: &Arc<Self>, cost: u32) -> Result<Turn, Stop> {
+        let Some(turns) = &*self.turns.read() else { return Ok(Turn::Now(Receipt::default())) };
+        let settings = &turns.settings;
+        settings.check_cost(cost)?;
+        let wait = match self.queue.cost() {
+            0 => match self.try_take(turns, cost) {
+                Ok(receipt) => return Ok(Turn::Now(receipt)),
                 Err(wait) => wait,
             },
             // The next turn belongs to someone who is waiting.
-            ahead => turns.settings.period().saturating_mul(ahead.saturating_add(1)),
+            ahead => self.wait_for(settings, ahead + u64::from(cost)),
         };
         *self.last_exhausted.lock() = Some(Instant::now());
 
-        let (max_wait, refusal) = (turns.settings.max_wait, Stop::rate_limited(wait));
+        let (max_wait, refusal) = (settings.max_wait, Stop::rate_limited(wait));
         if wait > max_wait || Deadline::current().remaining().is_some_and(|left| wait >= left) {
             return Err(refusal);
         }
         // The check of `wait` bounds the queue.
-        self.queue.join(u32::MAX, max_wait, refusal, self.clone().wait_for_turn()).map(Some)
+        let turn = self.clone().wait_for_turn(cost);
+        self.queue.join((cost.into(), u64::MAX), max_wait, refusal, turn).map(Turn::Later)
     }
 
-    async fn wait_for_turn(self: Arc<Self>) {
-        let _head = self.head.lock().await;
-        loop {
-            let changed = self.changed.notified();
-            let Some(Err(wait)) = self.turns.read().as_ref().map(Turns::take) else { return };
-            let _ = timeout(wait, changed).await;
+    #[inline]
+    fn try_take(&self, turns: &Turns, cost: u32) -> Result<Receipt, Duration> {
+        let RateLimit { strict, calls, per, .. } = turns.settings;
+        if !strict {
+            return turns.take(cost).map(|()| Receipt::default());
+        }
+        let (mut window, now) = (self.window.lock(), Instant::now());
+        match window.wait(cost.into(), calls.into(), per, now) {
+            Duration::ZERO => Ok(Receipt::own(window.add(cost.into(), now + per, per))),
+            wait => Err(wait),
         }
     }
 
-    /// Whether its allowance has had time to come back since it last ran out.
+    /// About how long a queue of this cost takes to pass.
+    fn wait_for(&self, settings: &RateLimit, cost: u64) -> Duration {
+        match settings.strict {
+            true => {
+                self.window.lock().wait(cost, settings.calls.into(), settings.per, Instant::now())
+            }
+            false => settings.period().saturating_mul(cost.try_into().unwrap_or(u32::MAX)),
+        }
+    }
+
+    async fn wait_for_turn(self: Arc<Self>, cost: u32) -> Result<Grant, Stop> {
+        let _head = self.head.lock().await;
+        loop {
+            let changed = self.changed.notified();
+            let taken = match &*self.turns.read() {
+                Some(turns) => {
+                    turns.settings.check_cost(cost).map(|()| self.try_take(turns, cost))?
+                }
+                None => Ok(Receipt::default()),
+            };
+            match taken {
+                Ok(receipt) => return Ok(Grant::Turn(self.clone(), receipt)),
+                Err(wait) => _ = timeout(wait, changed).await,
+            }
+        }
+    }
+
+    /// Whether a fresh limit would let through much the same.
     pub(crate) fn is_rested(&self) -> bool {
         let Some(Turns { settings, .. }) = &*self.turns.read() else { return true };
         let refill = settings.period() * settings.burst;
-        self.last_exhausted.lock().is_none_or(|at| at.elapsed() > refill)
+        self.window.lock().spent(Instant::now()) == 0
+            && self.last_exhausted.lock().is_none_or(|at| at.elapsed() > refill)
+    }
+}
+
+impl Meter for Rate {
+    fn add(self: Arc<Self>, cost: u64) {
+        let Some(turns) = &*self.turns.read() else { return };
+        let RateLimit { strict, per, .. } = turns.settings;
+        if strict {
+            self.window.lock().add(cost, Instant::now() + per, per);
+        } else {
+            let (now, span) = (turns.now(), turns.period.saturating_mul(cost));
+            let later = |next: u64| next.max(now).saturating_add(span).min(LAST_TURN);
+            turns.next.update(Relaxed, Relaxed, later);
+        }
+    }
+
+    fn refund(self: Arc<Self>, cost: u64, receipt: Receipt) {
+        if let Some(entry) = receipt.own_entry {
+            self.window.lock().refund(cost, entry);
+        } else if let Some(turns) = &*self.turns.read() {
+            let span = turns.period.saturating_mul(cost);
+            turns.next.update(Relaxed, Relaxed, |next| next.saturating_sub(span));
+        }
+        self.changed.notify_waiters();
     }
 }

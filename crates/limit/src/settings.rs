@@ -3,11 +3,11 @@
 use std::{fmt, hash::Hash, time::Duration};
 
 use staunch_core::{
-    Keyed, SettingError,
+    Keyed, SettingError, Stop,
     events::{Emitter, Event, Listeners},
 };
 
-use crate::Limiter;
+use crate::{LimitStore, Limiter, sharing::Sharing};
 
 /// A fixed limit on the calls in flight, with a first-come, first-served queue.
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct Bulkhead {
     pub(crate) limit: u32,
     pub(crate) queue: u32,
     pub(crate) max_wait: Duration,
+    pub(crate) sharing: Sharing,
     listeners: Listeners,
 }
 
@@ -23,7 +24,7 @@ impl Bulkhead {
     /// Up to `limit` calls run, and by default as many again wait, for up to 10 s.
     pub fn new(limit: u32) -> Self {
         let (max_wait, listeners) = (Duration::from_secs(10), Listeners::default());
-        Self { limit, queue: limit, max_wait, listeners }
+        Self { limit, queue: limit, max_wait, sharing: Sharing::default(), listeners }
     }
 
     /// How many calls may wait. With 0, a call that finds no room is refused at once.
@@ -86,10 +87,12 @@ impl Adaptive {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RateLimit {
-    calls: u32,
-    per: Duration,
+    pub(crate) calls: u32,
+    pub(crate) per: Duration,
+    pub(crate) strict: bool,
     pub(crate) burst: u32,
     pub(crate) max_wait: Duration,
+    pub(crate) sharing: Sharing,
     listeners: Listeners,
 }
 
@@ -97,12 +100,25 @@ impl RateLimit {
     /// `calls` in each `per`, on average. By default they may all come at once, and a call over
     /// the limit is refused at once.
     pub fn new(calls: u32, per: Duration) -> Self {
-        Self { calls, per, burst: calls, max_wait: Duration::ZERO, listeners: Listeners::default() }
+        Self {
+            calls,
+            per,
+            strict: false,
+            burst: calls,
+            max_wait: Duration::ZERO,
+            sharing: Sharing::default(),
+            listeners: Listeners::default(),
+        }
     }
 
     /// `calls` each second.
     pub fn per_second(calls: u32) -> Self {
         Self::new(calls, Duration::from_secs(1))
+    }
+
+    /// Never lets more than `calls` start in any span of `per`. Use it for someone else's quota.
+    pub fn strict(self) -> Self {
+        Self { strict: true, ..self }
     }
 
     /// How many calls may start together after a quiet spell. With 1, calls are evenly spaced.
@@ -113,6 +129,11 @@ impl RateLimit {
     /// Lets a call wait its turn, if that comes within this time and within its deadline.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn check_cost(&self, cost: u32) -> Result<(), Stop> {
+        if cost <= self.burst { Ok(()) } else { Err(Stop::cost_too_high(cost, self.burst)) }
     }
 
     /// The time that one call's allowance takes to come back, rounded so as never to exceed the rate.
@@ -140,6 +161,7 @@ impl Limits {
         };
         if let Some(bulkhead) = &self.bulkhead {
             size("bulkhead.limit", bulkhead.limit)?;
+            bulkhead.sharing.check().map_err(|error| error.within("bulkhead"))?;
             let fix = "`adaptive` is set too; keep one, and use `adaptive.max` as the fixed limit";
             SettingError::unless(self.adaptive.is_none(), "bulkhead.limit", bulkhead.limit, fix)?;
         }
@@ -161,8 +183,43 @@ impl Limits {
             let refills = rate.period().saturating_mul(rate.burst) <= 2 * YEAR;
             let fix = "it must be at most two years' worth of calls";
             SettingError::unless(refills, "rate_limit.burst", rate.burst, fix)?;
+            let (fits, fix) =
+                (!rate.strict || rate.burst == rate.calls, "`strict` is set too; keep one");
+            SettingError::unless(fits, "rate_limit.burst", rate.burst, fix)?;
+            rate.sharing.check().map_err(|error| error.within("rate_limit"))?;
         }
         Ok(())
+    }
+
+    fn sharings(&self) -> impl Iterator<Item = &Sharing> {
+        let bulkhead = self.bulkhead.iter().map(|it| &it.sharing);
+        bulkhead.chain(self.rate_limit.iter().map(|it| &it.sharing))
+    }
+
+    /// Whether a limit is to be shared, and has not been told where.
+    pub fn lacks_a_store(&self) -> bool {
+        self.sharings().any(|it| it.store.as_ref().is_some_and(LimitStore::is_missing))
+    }
+
+    /// Gives `store` to the shared limits that lack one.
+    pub fn share_through(&mut self, store: &LimitStore) {
+        let bulkhead = self.bulkhead.iter_mut().map(|it| &mut it.sharing.store);
+        let stores = bulkhead.chain(self.rate_limit.iter_mut().map(|it| &mut it.sharing.store));
+        stores.flatten().filter(|it| it.is_missing()).for_each(|it| *it = store.clone());
+    }
+
+    /// Makes each shared limit a local one, of the size of one process's share.
+    pub fn divide_among(&mut self, processes: u32) {
+        let processes = processes.max(1);
+        if let Some(it) = self.bulkhead.as_mut().filter(|it| it.sharing.is_on()) {
+            (it.limit, it.sharing) = (it.limit.div_ceil(processes), Sharing::default());
+        }
+        if let Some(it) = self.rate_limit.as_mut().filter(|it| it.sharing.is_on()) {
+            let calls = it.calls.div_ceil(processes);
+            it.per = it.per.mul_f64(f64::from(calls) * f64::from(processes) / f64::from(it.calls));
+            (it.calls, it.burst) = (calls, it.burst.div_ceil(processes));
+            it.sharing = Sharing::default();
+        }
     }
 
     /// The listeners of all the limits.
@@ -214,8 +271,10 @@ macro_rules! buildable {
                 name: &str,
                 capacity: usize,
             ) -> Result<Keyed<K, Limiter>, SettingError> {
-                let make = Limits { $field: Some(self), ..Limits::default() }.into_maker(name)?;
-                Ok(Keyed::new(capacity, make))
+                let limits = Limits { $field: Some(self), ..Limits::default() };
+                let (is_local, fix) = (!limits.sharings().any(Sharing::is_on), "a shared limit's keys are text; use `build`, then `for_key`");
+                SettingError::unless(is_local, "shared", true, fix).map_err(|error| error.of(name))?;
+                Ok(Keyed::new(capacity, limits.into_maker(name)?))
             }
         }
     )*};
@@ -223,9 +282,31 @@ macro_rules! buildable {
 
 buildable!(Bulkhead as bulkhead, Adaptive as adaptive, RateLimit as rate_limit);
 
+macro_rules! shareable {
+    ($($settings:ident),*) => {$(
+        impl $settings {
+            /// Makes this one limit for all the processes that give it the same name and the same
+            /// Redis. Pass a `&Redis`. While Redis is away, each process keeps to its share.
+            pub fn shared(mut self, redis: impl Into<LimitStore>) -> Self {
+                self.sharing.store = Some(redis.into());
+                self
+            }
+
+            /// Counts at least this many processes when working out a share. Without it, a process
+            /// that has never reached Redis has no share, and refuses every call.
+            pub fn processes(mut self, processes: u32) -> Self {
+                self.sharing.processes = Some(processes);
+                self
+            }
+        }
+    )*};
+}
+
+shareable!(Bulkhead, RateLimit);
+
 impl fmt::Display for Bulkhead {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at once", self.limit)?;
+        write!(f, "{} at once{}", self.limit, self.sharing)?;
         match self.queue {
             0 => f.write_str(", no queue"),
             queue => write!(f, "; {queue} more wait up to {:?}", self.max_wait),
@@ -241,7 +322,11 @@ impl fmt::Display for Adaptive {
 
 impl fmt::Display for RateLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {:?}, in bursts of up to {}", self.calls, self.per, self.burst)?;
+        let Self { calls, per, burst, sharing, .. } = self;
+        match self.strict {
+            true => write!(f, "at most {calls} in any {per:?}{sharing}")?,
+            false => write!(f, "{calls} in {per:?}{sharing}, in bursts of up to {burst}")?,
+        }
         match self.max_wait {
             Duration::ZERO => f.write_str(", no queue"),
             max_wait => write!(f, "; more wait up to {max_wait:?}"),

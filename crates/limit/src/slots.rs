@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use staunch_core::Stop;
 use tokio::sync::Semaphore;
 
-use crate::queue::{Queue, Wait};
+use crate::queue::{Grant, Queue, Wait};
 
 #[derive(Debug)]
 pub(crate) struct Slots {
@@ -57,11 +57,12 @@ impl Slots {
     fn wait(&self) -> Result<Wait, Stop> {
         let Settings { room, max_wait, .. } = *self.settings.lock();
         let free = self.free.clone();
-        self.queue.join(room, max_wait, Stop::at_capacity(None), async move {
+        self.queue.join((1, room.into()), max_wait, Stop::at_capacity(None), async move {
             // The semaphore is never closed.
             if let Ok(slot) = free.acquire().await {
                 slot.forget();
             }
+            Ok(Grant::Slot)
         })
     }
 
@@ -100,6 +101,6 @@ impl Slots {
     }
 
     pub(crate) fn waiting(&self) -> u32 {
-        self.queue.len()
+        self.queue.cost() as u32
     }
 }

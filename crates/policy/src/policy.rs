@@ -15,7 +15,7 @@ use staunch_core::{
     events::{Emitter, gauges},
     internal::WeakList,
 };
-use staunch_limit::Limiter;
+use staunch_limit::{Costing, Limiter};
 use staunch_retry::{Engine, Retry};
 
 use crate::PolicyBuilder;
@@ -51,6 +51,8 @@ struct Member {
 struct Family {
     settings: PolicyBuilder,
     retry_events: Emitter,
+    /// The limiters of keys follow this one.
+    limiter: Limiter,
     engines: WeakList<Engine<PolicyGates>>,
 }
 
@@ -72,19 +74,39 @@ impl Policy {
         let breaker_events = settings.emitter(settings.breaker.as_ref().map(Breaker::listeners));
         let circuit = Circuit::new(breaker_events, settings.breaker.clone());
         let retry_events = settings.emitter(settings.plan.retry.as_ref().map(Retry::listeners));
-        let family = Family { settings, retry_events, engines: WeakList::default() };
+        let family = Family {
+            settings,
+            retry_events,
+            limiter: limiter.clone(),
+            engines: WeakList::default(),
+        };
         Self::join(&Arc::new(Mutex::new(family)), || (circuit, limiter))
     }
 
     /// `gates` runs under the family's lock, so that it cannot miss new settings.
     fn join(family: &Arc<Mutex<Family>>, gates: impl FnOnce() -> PolicyGates) -> Self {
-        let Family { settings, retry_events, engines } = &mut *family.lock();
-        let engine = Arc::new(Engine::new(retry_events.clone(), settings.plan(), gates()));
-        engines.push(Arc::downgrade(&engine));
-        gauges::watch(Arc::<Engine<_>>::downgrade(&engine));
+        let policy = Self::with_engine(family, |Family { settings, retry_events, .. }| {
+            Engine::new(retry_events.clone(), settings.plan(), gates())
+        });
+        gauges::watch(Arc::<Engine<_>>::downgrade(&policy.engine));
+        policy
+    }
+
+    fn with_engine(
+        family: &Arc<Mutex<Family>>,
+        engine: impl FnOnce(&Family) -> Engine<PolicyGates>,
+    ) -> Self {
+        let mut locked = family.lock();
+        let engine = Arc::new(engine(&locked));
+        locked.engines.push(Arc::downgrade(&engine));
         let member =
             Member { family: family.clone(), keyed: Mutex::default(), hosts: Mutex::default() };
         Self { engine, member: Arc::new(member) }
+    }
+
+    fn with_limiter(&self, limiter: Limiter) -> Self {
+        let gates = (self.circuit().clone(), limiter);
+        Self::with_engine(&self.member.family, |_| self.engine.with_gates(gates))
     }
 
     /// The policy's name.
@@ -101,6 +123,17 @@ impl Policy {
     /// The limits, to read.
     pub fn limiter(&self) -> &Limiter {
         &self.engine.gates().1
+    }
+
+    /// This policy, with its limits counted for one key, such as a tenant. The breaker and the budget
+    /// are still this policy's. See [`Limiter::for_key`].
+    pub fn limits_for(&self, key: &str) -> Self {
+        self.with_limiter(self.limiter().for_key(key))
+    }
+
+    /// This policy, for one call whose attempts each take `cost` from the rate limit in place of 1.
+    pub fn costing(&self, cost: u32) -> Costing<Self> {
+        self.limiter().costing(cost).map(|limiter| self.with_limiter(limiter))
     }
 
     /// A policy like this one for each key, such as a host, with its own breaker and budget. They
@@ -155,8 +188,8 @@ impl Policy {
     pub(crate) fn take_checked(&self, settings: PolicyBuilder) {
         let mut family = self.member.family.lock();
         family.settings.take_steps_of(settings);
-        let Family { settings, engines, .. } = &*family;
-        self.limiter().configure(&settings.limits);
+        let Family { settings, limiter, engines, .. } = &*family;
+        limiter.configure(&settings.limits);
         let mut moves = Vec::new();
         for engine in engines.iter() {
             engine.configure(settings.plan());

@@ -160,6 +160,11 @@ impl Redis {
         self.0.link.runtime()
     }
 
+    /// Whether `other` is a clone of this handle.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// How many times this handle has connected anew, perhaps to another server.
     pub fn connections(&self) -> u64 {
         self.0.link.generation() + self.0.replicated_link.generation()

@@ -1,4 +1,4 @@
-//! One handle to Redis or Valkey for staunch's idempotency store, lock and cache.
+//! One handle to Redis or Valkey for staunch's idempotency store, lock, cache and shared limits.
 //!
 //! [`Redis`] hides the topology (one node, Sentinel or Cluster), reconnects by itself and bounds
 //! every wait. Its unit of work is the [`Step`]: one atomic run of a Lua function. Steps that wait

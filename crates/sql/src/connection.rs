@@ -7,7 +7,6 @@ use sqlx_core::transaction::TransactionManager;
 use staunch_breaker::Permit;
 use staunch_core::{
     Deadline, Failure,
-    gate::Verdict,
     nested::{OpenTransaction, View},
 };
 use staunch_store::{HeldConnection, background};
@@ -142,7 +141,7 @@ impl<DB: Backend> Borrowed<DB> {
     /// Tells the replica's breaker how the first statement went.
     pub fn settle(&mut self, failure: Option<Failure>) {
         if let Some(mut permit) = self.permit.take() {
-            permit.finish(Verdict::of(failure));
+            permit.conclude(failure);
         }
     }
 

@@ -49,9 +49,14 @@ impl Part {
                 ("breaker_moves", "to", "closed open half_open forced_open disabled"),
                 ("refusals", "reason", "circuit_open"),
             ],
-            Self::Limit => {
-                &[("refusals", "reason", "rate_limited at_capacity deadline_exceeded cancelled")]
-            }
+            Self::Limit => &[
+                (
+                    "refusals",
+                    "reason",
+                    "rate_limited cost_too_high at_capacity deadline_exceeded cancelled",
+                ),
+                ("store_failures", "operation", "share"),
+            ],
             Self::Idempotency => &[
                 ("replays", "", ""),
                 ("in_doubt", "", ""),

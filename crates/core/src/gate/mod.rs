@@ -70,6 +70,9 @@ pub trait Gate {
     /// counts work in flight goes on counting it until both have ended.
     fn share(&self, _pass: &mut Self::Pass, _work: &DetachedWork) {}
 
+    /// The attempt had no effect, or never started. [`finish`](Self::finish) comes next.
+    fn had_no_effect(&self, _pass: &mut Self::Pass) {}
+
     /// Gives back whatever `pass` holds, and leaves it as the default. It is called for every
     /// attempt, whether that was admitted, refused or dropped.
     fn finish(&self, pass: &mut Self::Pass, verdict: Verdict);
@@ -155,6 +158,11 @@ impl<A: Gate, B: Gate> Gate for (A, B) {
         self.1.share(b, work);
     }
 
+    fn had_no_effect(&self, (a, b): &mut Self::Pass) {
+        self.0.had_no_effect(a);
+        self.1.had_no_effect(b);
+    }
+
     #[inline]
     fn finish(&self, (a, b): &mut Self::Pass, verdict: Verdict) {
         self.0.finish(a, verdict);
@@ -182,6 +190,10 @@ macro_rules! pointers_to_gates {
 
             fn share(&self, pass: &mut G::Pass, work: &DetachedWork) {
                 G::share(self, pass, work);
+            }
+
+            fn had_no_effect(&self, pass: &mut G::Pass) {
+                G::had_no_effect(self, pass);
             }
 
             #[inline]

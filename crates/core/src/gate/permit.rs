@@ -9,7 +9,7 @@ use std::{
 
 use super::{Admission, Gate, Now, Verdict, poll_admit};
 use crate::{
-    ByClass, ByError, Class, Classifier, Classify, Error, NestedCalls, Stop, nested::Sign,
+    ByClass, ByError, Class, Classifier, Classify, Error, Failure, NestedCalls, Stop, nested::Sign,
 };
 
 /// One call's way through a gate. Say how the call ended; if the permit is dropped instead, or its
@@ -76,7 +76,16 @@ impl<G: Gate> Permit<G> {
 
     /// The call failed. The class decides whether that counts against the service.
     pub fn failure(mut self, error: &impl Classify) {
-        self.finish(Verdict::of(Some(error.failure())));
+        self.conclude(Some(error.failure()));
+    }
+
+    /// The call returned, with this failure or with none.
+    #[inline]
+    pub fn conclude(&mut self, failure: Option<Failure>) {
+        if failure.is_some_and(|failure| !failure.may_have_taken_effect) {
+            self.gate.had_no_effect(&mut self.pass);
+        }
+        self.finish(Verdict::of(failure));
     }
 
     /// Tells the gate how the call ended. Doing so again does nothing.
@@ -157,7 +166,7 @@ impl<G: Gate, C> Call<G, C> {
         let mut work = pin!(work());
         let result = poll_fn(|cx| permit.watch(|| work.as_mut().poll(cx))).await;
         let failure = self.classifier.classify(&result);
-        permit.finish(Verdict::of(failure));
+        permit.conclude(failure);
         Error::lift(result, failure)
     }
 }

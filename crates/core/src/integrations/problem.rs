@@ -159,6 +159,7 @@ impl Problem {
             Some(Stop::Misconfigured) => (S::INTERNAL_SERVER_ERROR, None),
             // A 429, or a 503 with a hint, would tell the client that nothing happened.
             _ if failure.may_have_taken_effect => (S::BAD_GATEWAY, None),
+            Some(Stop::CostTooHigh { .. }) => (S::PAYLOAD_TOO_LARGE, None),
             Some(Stop::RateLimited { .. }) => (S::TOO_MANY_REQUESTS, hint),
             None if failure.local && matches!(failure.class, Class::Throttled { .. }) => {
                 (S::TOO_MANY_REQUESTS, hint)

@@ -149,6 +149,16 @@ impl Table {
         }
     }
 
+    /// Calls a builder's method if the field `name` is `true`.
+    pub(super) fn switch<B>(
+        &self,
+        builder: B,
+        name: &str,
+        method: impl FnOnce(B) -> B,
+    ) -> Result<B, Problem> {
+        self.set(builder, name, Field::flag, |it, on| if on { method(it) } else { it })
+    }
+
     /// Gives the field `name`, if it is there, to a builder's `setter`.
     pub(super) fn set<B, T>(
         &self,

@@ -9,6 +9,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use parking_lot::RwLock;
 use serde::{Deserialize, Deserializer, de};
 use staunch_core::events::{Event, Listeners};
+use staunch_limit::LimitStore;
 
 use self::value::Value;
 use crate::{Policy, PolicyBuilder};
@@ -16,7 +17,29 @@ use crate::{Policy, PolicyBuilder};
 /// The settings of named policies, checked as they are deserialised: a map from each name to its
 /// steps. It can be a whole file, or a field of your own configuration.
 #[derive(Clone, Debug, Default)]
-pub struct PolicyFile(BTreeMap<String, PolicyBuilder>);
+pub struct PolicyFile {
+    policies: BTreeMap<String, PolicyBuilder>,
+    store: LimitStore,
+}
+
+impl PolicyFile {
+    /// Keeps the limits that say `shared = true` in this Redis. Pass a `&Redis`. [`Policies`]
+    /// remembers it for the files that come later.
+    #[must_use]
+    pub fn shared_through(mut self, redis: impl Into<LimitStore>) -> Self {
+        self.store = redis.into();
+        self.policies.values_mut().for_each(|it| it.limits.share_through(&self.store));
+        self
+    }
+
+    /// Gives this process a fixed share of each limit that says `shared = true`, and needs no Redis.
+    /// That suits tests and simulations.
+    #[must_use]
+    pub fn divided_among(mut self, processes: u32) -> Self {
+        self.policies.values_mut().for_each(|it| it.limits.divide_among(processes));
+        self
+    }
+}
 
 impl<'de> Deserialize<'de> for PolicyFile {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -41,7 +64,7 @@ impl<'de> de::Visitor<'de> for FileVisitor {
                 return Err(de::Error::custom(format!("{name:?} is defined twice; keep one")));
             }
         }
-        Ok(PolicyFile(policies))
+        Ok(PolicyFile { policies, store: LimitStore::default() })
     }
 }
 
@@ -76,6 +99,7 @@ impl<'de> de::DeserializeSeed<'de> for Named<'_> {
 pub struct Policies {
     running: Arc<RwLock<BTreeMap<String, Policy>>>,
     listeners: Listeners,
+    store: LimitStore,
 }
 
 impl Policies {
@@ -95,7 +119,7 @@ impl Policies {
     }
 
     fn start(file: PolicyFile, listeners: Listeners) -> Self {
-        let policies = Self { running: Arc::default(), listeners };
+        let policies = Self { running: Arc::default(), listeners, store: file.store.clone() };
         policies.apply(file);
         policies
     }
@@ -103,10 +127,14 @@ impl Policies {
     /// The policy of this name.
     ///
     /// # Errors
-    /// The file has none.
+    /// The file has none, or the policy has a shared limit and the file was given no Redis.
     pub fn get(&self, name: &str) -> Result<Policy, UnknownPolicy> {
-        let running = self.running.read();
-        running.get(name).cloned().ok_or_else(|| UnknownPolicy::new(name, running.keys()))
+        let policy = {
+            let running = self.running.read();
+            running.get(name).cloned().ok_or_else(|| UnknownPolicy::new(name, running.keys()))?
+        };
+        UnknownPolicy::if_without_redis(&policy.settings())?;
+        Ok(policy)
     }
 
     /// Every policy, in order of name.
@@ -118,18 +146,22 @@ impl Policies {
     /// ones. Call it from one task at a time.
     ///
     /// # Errors
-    /// A running policy is missing from `file`, as it is when a file is read half written. Nothing
-    /// has changed.
+    /// A running policy is missing from `file`, as it is when a file is read half written, or a
+    /// shared limit has no Redis. Nothing has changed.
     pub fn update(&self, file: PolicyFile) -> Result<(), UnknownPolicy> {
-        if let Some(gone) = self.running.read().keys().find(|name| !file.0.contains_key(*name)) {
-            return Err(UnknownPolicy::new(gone, file.0.keys()));
+        if let Some(gone) =
+            self.running.read().keys().find(|name| !file.policies.contains_key(*name))
+        {
+            return Err(UnknownPolicy::new(gone, file.policies.keys()));
         }
+        let file = file.shared_through(self.store.clone());
+        file.policies.values().try_for_each(UnknownPolicy::if_without_redis)?;
         self.apply(file);
         Ok(())
     }
 
     fn apply(&self, file: PolicyFile) {
-        for (name, mut settings) in file.0 {
+        for (name, mut settings) in file.policies {
             settings.listeners.extend(&self.listeners);
             let start = || Policy::start(settings.clone());
             let policy = self.running.write().entry(name).or_insert_with(start).clone();
@@ -138,16 +170,28 @@ impl Policies {
     }
 }
 
-/// A policy that is needed is not in the file.
+/// A policy that is needed is not in the file, or cannot run as the file has it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the policy {name:?} is needed, but the file has only {known:?}; add it")]
+#[error("the policy {name:?} {problem}")]
 pub struct UnknownPolicy {
     name: String,
-    known: Vec<String>,
+    problem: String,
 }
 
 impl UnknownPolicy {
     fn new<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Self {
-        Self { name: name.into(), known: known.cloned().collect() }
+        let known = Vec::from_iter(known);
+        Self {
+            name: name.into(),
+            problem: format!("is needed, but the file has only {known:?}; add it"),
+        }
+    }
+
+    fn if_without_redis(settings: &PolicyBuilder) -> Result<(), Self> {
+        let problem = "has a shared limit, but no Redis; call `shared_through` on the file";
+        match settings.limits.lacks_a_store() {
+            true => Err(Self { name: settings.name.clone(), problem: problem.into() }),
+            false => Ok(()),
+        }
     }
 }

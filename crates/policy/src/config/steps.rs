@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use staunch_breaker::Breaker;
 use staunch_core::Class;
-use staunch_limit::{Adaptive, Bulkhead, RateLimit};
+use staunch_limit::{Adaptive, Bulkhead, LimitStore, RateLimit};
 use staunch_retry::{Backoff, Budget, Hedge, Jitter, Retry, Rule};
 
 use super::{
@@ -26,8 +26,7 @@ macro_rules! read {
 
 pub(super) fn policy(name: &str, value: Value) -> Result<PolicyBuilder, Problem> {
     read!(Field::root(value), |table [standard, retry, hedge, breaker, bulkhead, adaptive, rate_limit]| {
-        let standard = |it: PolicyBuilder, on| if on { it.standard() } else { it };
-        let mut it = table.set(PolicyBuilder::new(name), "standard", Field::flag, standard)?;
+        let mut it = table.switch(PolicyBuilder::new(name), "standard", PolicyBuilder::standard)?;
         step(&mut it.plan.retry, table.get("retry"), retry)?;
         step(&mut it.plan.hedge, table.get("hedge"), hedge)?;
         step(&mut it.breaker, table.get("breaker"), breaker)?;
@@ -148,7 +147,7 @@ fn breaker(field: Field) -> Result<Breaker, Problem> {
         table.either("window", "count_window")?;
         let it = table.set(Breaker::new(), "slow_calls", slow_calls, |it, slow| it.slow_calls(slow.0, slow.1))?;
         let it = table.set(it, "force", |field| field.one_of(&FORCED), |it, force| force(it))?;
-        table.set(it, "observe_only", Field::flag, |it, on| if on { it.observe_only() } else { it })?
+        table.switch(it, "observe_only", Breaker::observe_only)?
     }
         failure_rate: Field::share,
         window: Field::duration,
@@ -163,7 +162,11 @@ fn breaker(field: Field) -> Result<Breaker, Problem> {
 }
 
 fn bulkhead(field: Field) -> Result<Bulkhead, Problem> {
-    read!(field, |table [limit]| { Bulkhead::new(table.require("limit")?.count()?) }
+    read!(field, |table [limit, shared]| {
+        let it = Bulkhead::new(table.require("limit")?.count()?);
+        table.switch(it, "shared", |it| it.shared(LimitStore::default()))?
+    }
+        processes: Field::count,
         queue: Field::count,
         max_wait: Field::duration,
     )
@@ -174,9 +177,12 @@ fn adaptive(field: Field) -> Result<Adaptive, Problem> {
 }
 
 fn rate_limit(field: Field) -> Result<RateLimit, Problem> {
-    read!(field, |table [calls, per]| {
-        RateLimit::new(table.require("calls")?.count()?, table.require("per")?.duration()?)
+    read!(field, |table [calls, per, strict, shared]| {
+        let it = RateLimit::new(table.require("calls")?.count()?, table.require("per")?.duration()?);
+        let it = table.switch(it, "strict", RateLimit::strict)?;
+        table.switch(it, "shared", |it| it.shared(LimitStore::default()))?
     }
+        processes: Field::count,
         burst: Field::count,
         max_wait: Field::duration,
     )

@@ -144,6 +144,11 @@ impl<F, P> RunningAttempt<F, P> {
         gates.finish(this.pass, verdict);
     }
 
+    /// Tells the gates, before `finish`.
+    pub(super) fn had_no_effect(self: Pin<&mut Self>, gates: &impl Gate<Pass = P>) {
+        gates.had_no_effect(self.project().pass);
+    }
+
     /// Takes its span, if anyone is watching.
     #[inline(always)]
     pub(super) fn take_observed(self: Pin<&mut Self>) -> Option<Box<Observed>> {
@@ -160,7 +165,10 @@ impl<F, P> RunningAttempt<F, P> {
                 self.as_mut().take_observed();
                 self.finish(gates, Verdict::Abandoned);
             }
-            _ => self.finish(gates, Verdict::Unsent),
+            _ => {
+                self.as_mut().had_no_effect(gates);
+                self.finish(gates, Verdict::Unsent);
+            }
         }
     }
 }

@@ -85,6 +85,9 @@ impl<G: Gate, T, E> CallState<G, T, E> {
         let (settings, until, mark) = (&*self.settings, attempt.until, attempt.mark);
         if self.idempotent { Sign::Acted } else { Sign::Succeeded }.report();
         FailedResponse::clear();
+        if result.is_err() {
+            attempt.as_mut().had_no_effect(&settings.gates);
+        }
         if result.as_ref().is_ok_and(|value| !classifier.reached_service(value)) {
             attempt.finish(&settings.gates, Verdict::Unsent);
         } else {
@@ -129,6 +132,9 @@ impl<G: Gate, T, E> CallState<G, T, E> {
             observed.failed(stop.map_or(failure.class.name(), Stop::name), kind);
         }
         let _span = self.enter_span();
+        if !(ran && failure.may_have_taken_effect) {
+            attempt.as_mut().had_no_effect(&self.settings.gates);
+        }
         if ran {
             let verdict = self.verdict(&attempt, failure, stop);
             attempt.finish(&self.settings.gates, verdict);

@@ -78,6 +78,13 @@ impl<G: Gates> Engine<G> {
         })
     }
 
+    /// An engine with this one's settings and budget, and other gates.
+    pub fn with_gates(&self, gates: G) -> Self {
+        let mut snapshot = Snapshot::clone(&self.current.get());
+        snapshot.gates = gates;
+        Self::of(snapshot)
+    }
+
     fn of(snapshot: Snapshot<G>) -> Self {
         let Snapshot { gates, events, account, .. } = snapshot.clone();
         Self { current: PerThreadArc::new(snapshot), gates, events, account }
