@@ -23,6 +23,7 @@ pub mod tls;
 #[cfg(feature = "sql")]
 mod transaction;
 pub mod wait;
+#[cfg(feature = "values")]
 pub mod watch;
 
 pub use backlog::Backlog;
