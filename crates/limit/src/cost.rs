@@ -72,16 +72,14 @@ impl Cost {
         Arc::new(Self { estimate: estimate.max(1), last: Mutex::default() })
     }
 
-    /// Notes that an attempt has taken the estimate from `meter`.
-    pub(crate) fn charge(&self, meter: Arc<dyn Meter>, receipt: Receipt) -> Arc<Charge> {
-        let charge = Arc::new(Charge { meter, receipt, cost: self.estimate.into() });
-        self.last.lock().insert(charge).clone()
+    /// Notes the charge of a new attempt.
+    pub(crate) fn note(&self, charge: &Arc<Charge>) {
+        *self.last.lock() = Some(charge.clone());
     }
 
-    /// Lowers the charge of an attempt that had no effect, for good.
-    pub(crate) fn refund(&self, charge: &Arc<Charge>, to: u32) {
+    /// The attempt has been refunded, so it is not the one to settle.
+    pub(crate) fn forget(&self, charge: &Arc<Charge>) {
         self.last.lock().take_if(|last| Arc::ptr_eq(last, charge));
-        charge.settle(to);
     }
 }
 
@@ -93,7 +91,16 @@ pub(crate) struct Charge {
 }
 
 impl Charge {
-    fn settle(&self, cost: u32) {
+    pub(crate) fn new(meter: Arc<dyn Meter>, receipt: Receipt, cost: u32) -> Arc<Self> {
+        Arc::new(Self { meter, receipt, cost: cost.into() })
+    }
+
+    /// Whether it is counted in a window, and so good only for a call that starts now.
+    pub(crate) fn is_timed(&self) -> bool {
+        self.receipt.own_entry.is_some()
+    }
+
+    pub(crate) fn settle(&self, cost: u32) {
         let before = self.cost.swap(cost, Relaxed);
         match cost.cmp(&before) {
             Ordering::Less => self.meter.clone().refund((before - cost).into(), self.receipt),

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::{
     Limiter,
-    cost::Charge,
+    cost::{Charge, Meter, Receipt},
     limiter::State,
     queue::{Grant, SlotGuard, Wait},
     rate::Turn,
@@ -32,7 +32,7 @@ pub struct LimitPass {
     slot_guard: Option<SlotGuard>,
     /// Read only for an adaptive limit.
     started: Option<Instant>,
-    /// Kept only for a call with a cost.
+    /// Kept only if it may have to be given back.
     charge: Option<Arc<Charge>>,
     had_no_effect: bool,
 }
@@ -65,20 +65,38 @@ impl Limiter {
         Ok(())
     }
 
+    fn estimate(&self) -> u32 {
+        self.cost.as_ref().map_or(1, |cost| cost.estimate)
+    }
+
     fn take_turn(&self, pass: &mut LimitPass) -> Result<(), Stop> {
-        let (rate, cost) = (&self.state.rate, self.cost.as_ref().map_or(1, |cost| cost.estimate));
         let turn = match self.state.shares_rate.load(Relaxed) {
-            true => Turn::Later(self.take_shared(|shared| &shared.rate, cost)?),
-            false => rate.take(cost)?,
+            true => Turn::Later(self.take_shared(|shared| &shared.rate, self.estimate())?),
+            false => self.state.rate.take(self.estimate())?,
         };
-        match (turn, &self.cost) {
-            (Turn::Later(wait), _) => pass.wait = Some(wait),
-            (Turn::Now(receipt), Some(cost)) => {
-                pass.charge = Some(cost.charge(rate.clone(), receipt))
-            }
-            (Turn::Now(_), None) => {}
+        match turn {
+            Turn::Later(wait) => pass.wait = Some(wait),
+            Turn::Now(receipt) => self.keep_charge(pass, || self.state.rate.clone(), receipt),
         }
         Ok(())
+    }
+
+    #[inline]
+    fn keep_charge(
+        &self,
+        pass: &mut LimitPass,
+        meter: impl FnOnce() -> Arc<dyn Meter>,
+        receipt: Receipt,
+    ) {
+        if self.cost.is_some() || receipt.own_entry.is_some() {
+            let charge = pass.charge.insert(Charge::new(meter(), receipt, self.estimate()));
+            self.cost.iter().for_each(|cost| cost.note(charge));
+        }
+    }
+
+    fn refund(&self, charge: &Arc<Charge>, to: u32) {
+        self.cost.iter().for_each(|cost| cost.forget(charge));
+        charge.settle(to);
     }
 
     #[inline(never)]
@@ -114,9 +132,9 @@ impl Limiter {
     #[cold]
     fn finish_charge(&self, pass: &mut LimitPass, verdict: Verdict) {
         let had_no_effect = std::mem::take(&mut pass.had_no_effect);
-        if let (Some(cost), Some(charge), true) = (&self.cost, pass.charge.take(), had_no_effect) {
+        if let Some(charge) = pass.charge.take().filter(|_| had_no_effect && self.cost.is_some()) {
             // A request that the service turned away still counts, or nothing would limit those.
-            cost.refund(&charge, if verdict == Verdict::Unsent { 0 } else { 1 });
+            self.refund(&charge, if verdict == Verdict::Unsent { 0 } else { 1 });
         }
     }
 }
@@ -162,11 +180,18 @@ impl Gate for Limiter {
                 (pass.slot_guard, pass.stage) = (Some(guard), Stage::WantsTurn)
             }
             Grant::Turn(meter, receipt) => {
-                pass.charge = self.cost.as_ref().map(|cost| cost.charge(meter, receipt));
+                self.keep_charge(pass, || meter, receipt);
                 pass.stage = Stage::Admitted;
             }
         }
         Poll::Ready(Ok(()))
+    }
+
+    fn put_off(&self, pass: &mut LimitPass) {
+        if let Some(charge) = pass.charge.take_if(|charge| charge.is_timed()) {
+            self.refund(&charge, 0);
+            pass.stage = Stage::WantsTurn;
+        }
     }
 
     fn share(&self, pass: &mut LimitPass, work: &DetachedWork) {

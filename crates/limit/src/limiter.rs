@@ -227,10 +227,13 @@ impl Gauges for State {
 
     fn read(&self) -> Vec<(Gauge, f64)> {
         let Some(limit) = self.limit() else { return Vec::new() };
+        let keys = self.keys.get().map(Keyed::entries).unwrap_or_default();
+        let total =
+            |of: fn(&Self) -> u32| of(self) + keys.iter().map(|(_, it)| of(&it.state)).sum::<u32>();
         let values = [
             ("limit", limit),
-            ("limit_in_flight", self.in_flight()),
-            ("limit_waiting", self.waiting()),
+            ("limit_in_flight", total(Self::in_flight)),
+            ("limit_waiting", total(Self::waiting)),
         ];
         values.map(|(gauge, value)| ((gauge, None), value.into())).into()
     }

@@ -101,6 +101,9 @@ impl Rate {
         let key = |it: &RateLimit| (it.calls, it.per, it.burst, it.max_wait, it.strict);
         let mut turns = self.turns.write();
         if turns.as_ref().map(|turns| key(&turns.settings)) != settings.map(key) {
+            if let Some((old, new)) = turns.as_ref().zip(settings) {
+                self.window.lock().change_length(old.settings.per, new.per, Instant::now());
+            }
             *turns = settings.map(Turns::new);
             self.changed.notify_waiters();
         }

@@ -212,12 +212,13 @@ impl Limits {
     pub fn divide_among(&mut self, processes: u32) {
         let processes = processes.max(1);
         if let Some(it) = self.bulkhead.as_mut().filter(|it| it.sharing.is_on()) {
-            (it.limit, it.sharing) = (it.limit.div_ceil(processes), Sharing::default());
+            (it.limit, it.sharing) = ((it.limit / processes).max(1), Sharing::default());
         }
         if let Some(it) = self.rate_limit.as_mut().filter(|it| it.sharing.is_on()) {
-            let calls = it.calls.div_ceil(processes);
-            it.per = it.per.mul_f64(f64::from(calls) * f64::from(processes) / f64::from(it.calls));
-            (it.calls, it.burst) = (calls, it.burst.div_ceil(processes));
+            let calls = (it.calls / processes).max(1);
+            // A share of less than one call is a call less often.
+            it.per = it.per.mul_f64((f64::from(processes) / f64::from(it.calls)).max(1.0));
+            (it.calls, it.burst) = (calls, (it.burst / processes).max(1));
             it.sharing = Sharing::default();
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 /// Spending is kept in about this many entries, so a window gives up under 1% of its quota.
-pub(crate) const ENTRIES: u32 = 128;
+const ENTRIES: u32 = 128;
 
 #[derive(Debug, Default)]
 pub(crate) struct Window {
@@ -74,6 +74,14 @@ impl Window {
         }
         let further = length.saturating_mul(full_windows.try_into().unwrap_or(u32::MAX));
         (until - now).saturating_add(further)
+    }
+
+    /// Counts what has been spent for a new length of time.
+    pub(crate) fn change_length(&mut self, old: Duration, new: Duration, now: Instant) {
+        let moved = |at: Instant| (at + new).checked_sub(old).unwrap_or(now);
+        for entry in &mut self.entries {
+            (entry.earliest, entry.expires) = (moved(entry.earliest), moved(entry.expires));
+        }
     }
 
     /// Each cost with its expiry.

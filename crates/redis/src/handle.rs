@@ -160,6 +160,11 @@ impl Redis {
         self.0.link.runtime()
     }
 
+    /// How long a call may take.
+    pub fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
     /// Whether `other` is a clone of this handle.
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

@@ -66,6 +66,10 @@ pub trait Gate {
         Ok(())
     }
 
+    /// An admitted attempt must wait for its service to be ready. The gate may give back what is
+    /// good only for now, and [`admit`](Self::admit) is asked again afterwards.
+    fn put_off(&self, _pass: &mut Self::Pass) {}
+
     /// The attempt has started `work`, which goes on even if the attempt is dropped. A gate that
     /// counts work in flight goes on counting it until both have ended.
     fn share(&self, _pass: &mut Self::Pass, _work: &DetachedWork) {}
@@ -158,6 +162,11 @@ impl<A: Gate, B: Gate> Gate for (A, B) {
         self.1.share(b, work);
     }
 
+    fn put_off(&self, (a, b): &mut Self::Pass) {
+        self.0.put_off(a);
+        self.1.put_off(b);
+    }
+
     fn had_no_effect(&self, (a, b): &mut Self::Pass) {
         self.0.had_no_effect(a);
         self.1.had_no_effect(b);
@@ -190,6 +199,10 @@ macro_rules! pointers_to_gates {
 
             fn share(&self, pass: &mut G::Pass, work: &DetachedWork) {
                 G::share(self, pass, work);
+            }
+
+            fn put_off(&self, pass: &mut G::Pass) {
+                G::put_off(self, pass);
             }
 
             fn had_no_effect(&self, pass: &mut G::Pass) {

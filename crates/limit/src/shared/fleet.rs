@@ -18,27 +18,28 @@ use tokio::time::{Instant, sleep};
 use super::{
     line::{Book, Line},
     membership::{Allowance, HEARTBEAT, Membership},
-    packed,
+    micros, packed,
 };
 
 static BEAT: Script = Script::new(2, include_str!("heartbeat.lua"));
 
 /// A process is counted for this long after its last heartbeat.
 const COUNTED_FOR: Duration = Duration::from_secs(5);
-pub(super) const LOST_DATA: &str = "Redis has lost this limit's counts";
 
 pub(super) struct Fleet<B: Book> {
     pub redis: Redis,
     pub id: String,
-    /// The key that holds this process's last heartbeat.
+    /// The key that holds this process's latest stamp, which shows how much Redis remembers.
     pub own_key: String,
     pub settings: RwLock<B::Settings>,
     pub lines: Mutex<WeakList<Line<B>>>,
     events: Emitter,
     membership: RwLock<Membership>,
     born: Instant,
-    /// The last heartbeat that Redis is known to have had, in milliseconds since `born`.
+    /// The latest stamp that Redis is known to have had.
     acknowledged: AtomicU64,
+    /// Redis's clock at `born`, in microseconds, or a little later. It is 0 until that is known.
+    redis_clock: AtomicU64,
     /// Twice the longest of the recent delays between asking and using a grant, in microseconds.
     slack: AtomicU64,
     heart: Daemon,
@@ -57,6 +58,7 @@ impl<B: Book> Fleet<B> {
             membership: RwLock::default(),
             born: Instant::now(),
             acknowledged: AtomicU64::new(0),
+            redis_clock: AtomicU64::new(0),
             slack: AtomicU64::new(0),
             heart: Daemon::default(),
         });
@@ -75,6 +77,23 @@ impl<B: Book> Fleet<B> {
         self.acknowledged.load(Relaxed)
     }
 
+    /// The time, in microseconds since `born`. It is never 0.
+    pub(super) fn stamp(&self) -> u64 {
+        micros(self.born.elapsed()) + 1
+    }
+
+    pub(super) fn acknowledge(&self, stamp: u64) {
+        self.acknowledged.fetch_max(stamp, Relaxed);
+    }
+
+    /// When a step with this stamp is given up, by Redis's clock. It is 0 if that is not known.
+    pub(super) fn given_up_at(&self, stamp: u64) -> u64 {
+        match self.redis_clock.load(Relaxed) {
+            0 => 0,
+            at_birth => at_birth + stamp + micros(self.redis.timeout()),
+        }
+    }
+
     /// See [`Membership::allowance`].
     pub(super) fn allowance(&self, others_count_for: Option<Duration>, now: Instant) -> Allowance {
         let fewest = B::sharing(&self.settings.read()).processes;
@@ -87,8 +106,13 @@ impl<B: Book> Fleet<B> {
 
     /// Redis is left alone until it answers a heartbeat.
     pub(super) fn failed(&self, cause: impl fmt::Display) {
-        self.membership.write().failed(Instant::now());
+        self.membership.write().failed(false, Instant::now());
         self.events.store_failed("share", cause);
+    }
+
+    pub(super) fn lost_data(&self) {
+        self.membership.write().failed(true, Instant::now());
+        self.events.store_failed("share", "Redis has lost some of this limit's counts");
     }
 
     /// Enough time to get a grant from Redis and use it.
@@ -97,7 +121,7 @@ impl<B: Book> Fleet<B> {
     }
 
     pub(super) fn note_delay(&self, delay: Duration) {
-        let needed = 2 * delay.as_micros() as u64;
+        let needed = 2 * micros(delay);
         self.slack.update(Relaxed, Relaxed, |slack| needed.max(slack - slack / 8));
     }
 
@@ -116,24 +140,27 @@ impl<B: Book> Fleet<B> {
 
     async fn beat(&self) {
         let millis = |time: Duration| time.as_millis() as u64;
-        let (acknowledged, heartbeat) = (self.acknowledged(), millis(self.born.elapsed()) + 1);
         let kept_for = B::counts_for(&self.settings.read()) + Duration::from_secs(60);
-        let numbers = packed([acknowledged, heartbeat, millis(COUNTED_FOR), millis(kept_for)]);
+        let stamp = self.stamp();
+        let numbers = packed([self.acknowledged(), stamp, millis(COUNTED_FOR), millis(kept_for)]);
         let step = self.redis.step(&BEAT).arg(self.key(&["processes"])).arg(&self.own_key);
-        match step.arg(&self.id).arg(numbers).run().await {
-            Err(error) => self.failed(error),
-            Ok((remembered, 0)) => {
-                self.failed(LOST_DATA);
+        let lost_since = match step.arg(&self.id).arg(numbers).run::<(u32, u64)>().await {
+            Err(error) => return self.failed(error),
+            Ok((0, remembered)) => {
+                self.lost_data();
                 self.acknowledged.store(remembered, Relaxed);
+                Some(self.born + Duration::from_micros(remembered.saturating_sub(1)))
             }
-            Ok((_, processes)) => {
-                self.acknowledged.store(heartbeat, Relaxed);
-                if self.membership.write().heard(processes, Instant::now()) {
-                    let since = self.born + Duration::from_millis(acknowledged.saturating_sub(1));
-                    let lines: Vec<_> = self.lines.lock().iter().collect();
-                    lines.iter().for_each(|line| line.report_again(since));
+            Ok((processes, time)) => {
+                self.acknowledge(stamp);
+                self.redis_clock.store(time.saturating_sub(stamp), Relaxed);
+                if !self.membership.write().heard(processes, Instant::now()) {
+                    return;
                 }
+                None
             }
-        }
+        };
+        let lines: Vec<_> = self.lines.lock().iter().collect();
+        lines.iter().for_each(|line| line.catch_up(lost_since));
     }
 }

@@ -5,6 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use parking_lot::{Mutex, MutexGuard};
 use staunch_core::{Deadline, Stop, events::Emitter, internal::saturating_later};
 use staunch_redis::Redis;
+use staunch_store::background;
 use tokio::{
     sync::{Notify, oneshot},
     task::yield_now,
@@ -39,9 +40,9 @@ pub(super) trait Book: Default + Send + Sized + 'static {
     /// Does what can be done now for the line. Returns how soon to look again, if at all.
     fn serve(line: &Arc<Line<Self>>) -> impl Future<Output = Option<Duration>> + Send;
 
-    /// Notes that Redis may not know what this process has used since `since`. Returns whether
-    /// there is anything to tell it.
-    fn report_again(&mut self, settings: &Self::Settings, since: Instant) -> bool;
+    /// Redis is back, or has lost what it was told from `lost_since` on. Returns whether there is
+    /// anything to tell it.
+    fn catch_up(&mut self, settings: &Self::Settings, lost_since: Option<Instant>) -> bool;
 
     /// See [`Usage::own`].
     fn own(&mut self) -> u64;
@@ -53,14 +54,15 @@ pub(super) struct Line<B: Book> {
     /// The keys of each `for_key` that led here.
     path: Vec<String>,
     pub state: Mutex<State<B>>,
-    news: Notify,
+    woken: Notify,
 }
 
 pub(super) struct State<B: Book> {
     pub book: B,
     pub waiters: Waiters<B::Offer>,
     is_served: bool,
-    has_news: bool,
+    /// Set when the line is woken. A shutdown waits until it has been served since.
+    news: Option<Box<dyn Send>>,
 }
 
 impl<B: Book> Line<B> {
@@ -77,30 +79,31 @@ impl<B: Book> Line<B> {
     fn new(fleet: Arc<Fleet<B>>, path: Vec<String>) -> Arc<Self> {
         let parts: Vec<_> = ["used"].into_iter().chain(path.iter().map(String::as_str)).collect();
         let waiters = Waiters { list: VecDeque::new(), cost: 0 };
-        let state = State { book: B::default(), waiters, is_served: false, has_news: false };
+        let state = State { book: B::default(), waiters, is_served: false, news: None };
         let (key, state) = (fleet.key(&parts), Mutex::new(state));
-        let line = Arc::new(Self { fleet, key, path, state, news: Notify::new() });
+        let line = Arc::new(Self { fleet, key, path, state, woken: Notify::new() });
         line.fleet.lines.lock().push(Arc::downgrade(&line));
         line
     }
 
-    pub(super) fn report_again(self: &Arc<Self>, since: Instant) {
+    pub(super) fn catch_up(self: &Arc<Self>, lost_since: Option<Instant>) {
         let settings = self.fleet.settings.read().clone();
         let mut state = self.state.lock();
-        if state.book.report_again(&settings, since) {
+        if state.book.catch_up(&settings, lost_since) {
             self.wake(state);
         }
     }
 
     /// Has the line served soon. It has a task only while there is something to do.
     pub(super) fn wake(self: &Arc<Self>, mut state: MutexGuard<'_, State<B>>) {
-        let had_news = std::mem::replace(&mut state.has_news, true);
+        let had_news = state.news.is_some();
+        state.news.get_or_insert_with(|| Box::new(background::unfinished_work()));
         let was_served = std::mem::replace(&mut state.is_served, true);
         drop(state);
         if !was_served {
             self.fleet.redis.runtime().spawn(Server(Some(self.clone())).run());
         } else if !had_news {
-            self.news.notify_one();
+            self.woken.notify_one();
         }
     }
 }
@@ -113,12 +116,13 @@ impl<B: Book> Server<B> {
         let Some(line) = self.0.clone() else { return };
         line.fleet.keep_beating();
         loop {
-            line.state.lock().has_news = false;
+            let news = line.state.lock().news.take();
             let pause = B::serve(&line).await;
+            drop(news);
             let pause = {
                 let mut state = line.state.lock();
                 match pause {
-                    _ if state.has_news => Duration::ZERO,
+                    _ if state.news.is_some() => Duration::ZERO,
                     Some(pause) => pause,
                     None => break (state.is_served, self.0) = (false, None),
                 }
@@ -126,7 +130,7 @@ impl<B: Book> Server<B> {
             match pause {
                 // The callers who have just been answered may come straight back, and share a trip.
                 Duration::ZERO => yield_now().await,
-                pause => _ = timeout(pause, line.news.notified()).await,
+                pause => _ = timeout(pause, line.woken.notified()).await,
             }
         }
     }
@@ -136,7 +140,7 @@ impl<B: Book> Drop for Server<B> {
     fn drop(&mut self) {
         if let Some(line) = self.0.take() {
             let mut state = line.state.lock();
-            state.is_served = false;
+            (state.is_served, state.news) = (false, None);
             state.waiters.refuse(|_| Some(Stop::Cancelled));
         }
     }

@@ -22,6 +22,7 @@ pub(super) struct Membership {
 struct Outage {
     began: Instant,
     ended: Option<Instant>,
+    lost_data: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,11 +41,12 @@ impl Membership {
     }
 
     /// Redis failed, or has lost what it was told.
-    pub(super) fn failed(&mut self, now: Instant) {
+    pub(super) fn failed(&mut self, lost_data: bool, now: Instant) {
         // Straight after an outage nobody has gone beyond their share, so it is the same outage.
-        let goes_on = |it: &Outage| it.ended.is_none_or(|ended| now < ended + RETURN_TIME / 2);
+        let goes_on = |it: &Outage| it.ended.is_none_or(|ended| now < ended + HEARTBEAT);
         let began = self.outage.filter(goes_on).map_or(now, |outage| outage.began);
-        self.outage = Some(Outage { began, ended: None });
+        let lost_data = lost_data || self.outage.is_some_and(|outage| outage.lost_data);
+        self.outage = Some(Outage { began, ended: None, lost_data });
     }
 
     /// Redis answered a heartbeat. Returns true if that ends an outage.
@@ -66,14 +68,19 @@ impl Membership {
         others_count_for: Option<Duration>,
         now: Instant,
     ) -> Allowance {
-        let Some(Outage { began, ended }) = self.outage else { return Allowance::Whole };
-        let until_whole = ended.map_or(RETURN_TIME, |ended| ended + RETURN_TIME - now);
+        let Some(Outage { began, ended, lost_data }) = self.outage else { return Allowance::Whole };
+        // A shorter outage may pass between two of another process's heartbeats.
+        let shares_begin = others_count_for.map_or(began, |time| began + time.max(HEARTBEAT * 2));
+        // If all are back before any may use a share, they need only learn that nothing was lost.
+        let whole_at = ended.map(|ended| match ended + RETURN_TIME {
+            all_back if all_back <= shares_begin && !lost_data => ended + HEARTBEAT * 2,
+            all_back => all_back,
+        });
+        let until_whole = whole_at.map_or(RETURN_TIME, |at| at - now);
         if until_whole.is_zero() {
             return Allowance::Whole;
         }
-        let until_safe = others_count_for
-            // A shorter outage may pass between two of another process's heartbeats.
-            .map_or(Duration::ZERO, |time| began + time.max(HEARTBEAT * 2) - now);
+        let until_safe = shares_begin - now;
         let counted = self.counted.filter(|_| self.is_known || others_count_for.is_none());
         match counted.map(|(processes, _)| processes).max(fewest_processes) {
             None => Allowance::Nothing(until_whole),

@@ -1,28 +1,51 @@
-//! A shared rate limit: a window in Redis, and this process's own calls in another.
+//! A shared rate limit.
 
 use std::{sync::Arc, time::Duration};
 
 use staunch_core::{Stop, deadline::within_current};
 use staunch_redis::Script;
-use staunch_store::{background, lease::Owner};
-use tokio::{task::JoinHandle, time::Instant};
+use staunch_store::lease::Owner;
+use tokio::time::Instant;
 
 use super::{
-    fleet::LOST_DATA,
+    account::Account,
     line::{Answer, Book, Line, Request, State},
     membership::{Allowance, RETURN_TIME},
-    packed,
+    micros, packed,
 };
 use crate::{
     Limits, RateLimit,
     cost::{Meter, Receipt},
     queue::{Grant, Wait},
     sharing::Sharing,
-    window::{ENTRIES, Window},
 };
 
-static TAKE: Script = Script::new(2, include_str!("take_turns.lua"));
-static CORRECT: Script = Script::new(2, include_str!("correct.lua"));
+/// How Redis counts one form of limit.
+struct Form {
+    /// No key's text can end in this, because a `%` in it is escaped.
+    key_suffix: &'static str,
+    take: Script,
+    correct: Script,
+}
+
+macro_rules! form {
+    ($name:literal) => {
+        Form {
+            key_suffix: concat!("%", $name),
+            take: Script::new(
+                2,
+                concat!(include_str!(concat!($name, ".lua")), include_str!("take.lua")),
+            ),
+            correct: Script::new(
+                2,
+                concat!(include_str!(concat!($name, ".lua")), include_str!("correct.lua")),
+            ),
+        }
+    };
+}
+
+static WINDOW: Form = form!("window");
+static AVERAGE: Form = form!("average");
 
 /// A refusal stands for at most this long, because another process may have had a refund.
 const REFUSAL_STANDS: Duration = Duration::from_millis(250);
@@ -31,10 +54,8 @@ const LATE_GRANTS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Turns {
-    own: Window,
+    account: Account,
     refusal: Option<Refusal>,
-    /// Redis may not know of the own entries that expire from this time on.
-    unreported: Option<Instant>,
     /// When a call that costs more than a whole share may next go.
     next_large: Option<Instant>,
 }
@@ -45,6 +66,13 @@ struct Refusal {
     cost: u64,
     stands_until: Instant,
     room_at: Instant,
+    is_for_want_of_redis: bool,
+}
+
+impl Refusal {
+    fn reason(self, wait: Duration) -> Stop {
+        if self.is_for_want_of_redis { Stop::LimitStoreAway } else { Stop::rate_limited(wait) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +83,7 @@ pub(super) struct Offer {
     use_by: Option<Instant>,
 }
 
-/// The limit as a window. An average with a burst is `burst` in the time that so many take.
+/// The most that can pass at once, and the time that so much takes to come back.
 #[derive(Clone, Copy)]
 struct Quota {
     limit: u64,
@@ -76,13 +104,22 @@ impl Quota {
         self.length + self.margin.unwrap_or_default()
     }
 
-    fn step(self) -> u64 {
-        micros(self.length / ENTRIES).max(1)
+    fn form(self) -> &'static Form {
+        if self.margin.is_some() { &WINDOW } else { &AVERAGE }
     }
-}
 
-fn micros(time: Duration) -> u64 {
-    time.as_micros() as u64
+    fn numbers(self) -> [u64; 2] {
+        [self.limit, micros(self.length).max(1)]
+    }
+
+    /// How long a line of this cost takes to pass, at the least.
+    fn time_for(self, cost: u64) -> Duration {
+        let lengths = match self.margin {
+            Some(_) => (cost.saturating_sub(1) / self.limit) as f64,
+            None => cost.saturating_sub(self.limit) as f64 / self.limit as f64,
+        };
+        self.length.mul_f64(lengths.min(1e6))
+    }
 }
 
 impl Book for Turns {
@@ -110,18 +147,21 @@ impl Book for Turns {
         let settings = line.fleet.settings.read();
         settings.check_cost(cost)?;
         let request = Request::new(cost, settings.max_wait);
-        let (limit, length) = (u64::from(settings.burst), Self::counts_for(&settings));
         drop(settings);
 
-        let mut state = line.state.lock();
+        let (quota, mut state) = (Quota::of(&line), line.state.lock());
         let first_cost = state.waiters.first().map_or(0, |first| first.cost);
         let refusal = state.book.refusal_of(request.cost.max(first_cost), request.since);
-        let full_windows = (state.waiters.cost() + request.cost - 1) / limit;
-        let wait = (length.saturating_mul(full_windows.try_into().unwrap_or(u32::MAX)))
-            .saturating_add(refusal.map_or(Duration::ZERO, |it| it.room_at - request.since));
+        let mut cost = state.waiters.cost() + request.cost;
+        if let (Some(refusal), None) = (refusal, quota.margin) {
+            // An average has no burst left by then, beyond the call that was refused.
+            cost += quota.limit.saturating_sub(refusal.cost);
+        }
+        let wait =
+            quota.time_for(cost) + refusal.map_or(Duration::ZERO, |it| it.room_at - request.since);
         // This bounds the line.
         if wait > request.until - request.since {
-            return Err(Stop::rate_limited(wait));
+            return Err(refusal.map_or(Stop::rate_limited(wait), |it| it.reason(wait)));
         }
         let answer = state.waiters.add(request);
         line.wake(state);
@@ -130,7 +170,7 @@ impl Book for Turns {
 
     async fn serve(line: &Arc<Line<Self>>) -> Option<Duration> {
         let quota = Quota::of(line);
-        line.report(quota).await;
+        line.send_changes(quota).await;
         let now = Instant::now();
         // Another process's margin may be wider than this one's.
         let others_count_for = quota.margin.map(|margin| quota.lasts() + margin + REFUSAL_STANDS);
@@ -144,14 +184,16 @@ impl Book for Turns {
             }
             match state.book.room(least, allowance, quota, now) {
                 Ok(room) => (least, room.min(state.waiters.cost())),
-                Err(wait) => return state.refuse(least, wait),
+                Err(wait) => {
+                    return state.refuse(least, wait, matches!(allowance, Allowance::Nothing(_)));
+                }
             }
         };
         let (granted, shared_entry) = match allowance {
             Allowance::Share { redis_is_back: false, .. } => (wanted, None),
             _ => match line.ask(quota, least, wanted).await {
                 Some((0, wait)) => {
-                    return line.state.lock().refuse(least, Duration::from_micros(wait));
+                    return line.state.lock().refuse(least, Duration::from_micros(wait), false);
                 }
                 Some((granted, entry)) => (granted, Some(entry)),
                 None => return Some(Duration::ZERO),
@@ -160,17 +202,14 @@ impl Book for Turns {
         line.hand_out(granted, shared_entry, quota, now)
     }
 
-    fn report_again(&mut self, settings: &RateLimit, since: Instant) -> bool {
-        let from = since + Self::counts_for(settings);
+    fn catch_up(&mut self, settings: &RateLimit, lost_since: Option<Instant>) -> bool {
         self.refusal = None;
-        if self.own() > 0 {
-            self.unreported = Some(self.unreported.map_or(from, |earlier| earlier.min(from)));
-        }
-        self.unreported.is_some()
+        lost_since.inspect(|since| self.account.lose(*since, Self::counts_for(settings)));
+        self.account.has_changes()
     }
 
     fn own(&mut self) -> u64 {
-        self.own.spent(Instant::now())
+        self.account.spent.spent(Instant::now())
     }
 }
 
@@ -194,7 +233,7 @@ impl Turns {
         };
         let share = quota.limit / u64::from(processes);
         let wait = if least <= share {
-            self.own.wait(least, share, quota.length, now)
+            self.account.spent.wait(least, share, quota.length, now)
         } else if quota.margin.is_some() {
             RETURN_TIME
         } else {
@@ -209,28 +248,32 @@ impl Turns {
             self.next_large = now.checked_add(quota.length.mul_f64(windows.min(1e6)));
             return Ok(least);
         }
-        Ok(share - self.own.spent(now))
+        Ok(share - self.account.spent.spent(now))
     }
 }
 
 impl State<Turns> {
     /// There is no room for `cost` until after `wait`. Refuses those who cannot wait so long, unless
     /// they cost less and nobody waits ahead of them.
-    fn refuse(&mut self, cost: u64, wait: Duration) -> Option<Duration> {
+    fn refuse(
+        &mut self,
+        cost: u64,
+        wait: Duration,
+        is_for_want_of_redis: bool,
+    ) -> Option<Duration> {
         let (now, pause, mut is_blocked) = (Instant::now(), wait.min(REFUSAL_STANDS), false);
-        self.book.refusal = Some(Refusal { cost, stands_until: now + pause, room_at: now + wait });
+        let refusal =
+            Refusal { cost, stands_until: now + pause, room_at: now + wait, is_for_want_of_redis };
+        self.book.refusal = Some(refusal);
         self.waiters.refuse(|request| {
             let must_wait = is_blocked || request.cost >= cost;
             let can_wait = request.until >= now + wait;
             is_blocked |= must_wait && can_wait;
-            (must_wait && !can_wait).then_some(Stop::rate_limited(wait))
+            (must_wait && !can_wait).then_some(refusal.reason(wait))
         });
         self.waiters.first().map(|first| if first.cost < cost { Duration::ZERO } else { pause })
     }
 }
-
-/// A change to the window in Redis, as `correct.lua` takes it.
-type Change = [u64; 3];
 
 impl Line<Turns> {
     async fn await_turn(
@@ -245,9 +288,7 @@ impl Line<Turns> {
                 return Ok(Grant::Turn(self, receipt));
             }
             self.fleet.note_delay(asked_at.elapsed());
-            // The call asks again only once Redis has its refund, which may be all the room there is.
-            let refund = self.refund_here(request.cost, receipt);
-            let _ = self.clone().correct_in_background(refund).await;
+            self.clone().refund(request.cost, receipt);
             if asked >= LATE_GRANTS && Instant::now() > request.until {
                 break;
             }
@@ -258,17 +299,25 @@ impl Line<Turns> {
         Err(Stop::rate_limited(self.fleet.slack()))
     }
 
-    /// The reply of `take_turns.lua`, or `None` if Redis failed.
+    /// The reply of `take.lua`, or `None` if Redis failed.
     async fn ask(&self, quota: Quota, least: u64, wanted: u64) -> Option<(u64, u64)> {
-        let (fleet, lasts, asked_at) = (&self.fleet, micros(quota.lasts()), Instant::now());
+        let (fleet, form, asked_at) = (&self.fleet, quota.form(), Instant::now());
+        let (acknowledged, stamp, [limit, length]) =
+            (fleet.acknowledged(), fleet.stamp(), quota.numbers());
+        let margin = micros(quota.margin.unwrap_or_default());
         let numbers =
-            packed([fleet.acknowledged(), quota.limit, least, wanted, lasts, quota.step()]);
-        match fleet.redis.step(&TAKE).arg(&self.key).arg(&fleet.own_key).arg(numbers).run().await {
-            Ok(Some(reply)) => {
+            [acknowledged, stamp, fleet.given_up_at(stamp), limit, length, least, wanted, margin];
+        let step = fleet.redis.step(&form.take).arg([&self.key, form.key_suffix].concat());
+        match step.arg(&fleet.own_key).arg(packed(numbers)).run().await {
+            Ok(Some(reply @ (granted, _))) => {
+                // Before the first heartbeat there is no key to take the stamp.
+                if granted > 0 && acknowledged > 0 {
+                    fleet.acknowledge(stamp);
+                }
                 quota.margin.inspect(|_| fleet.note_delay(asked_at.elapsed()));
                 return Some(reply);
             }
-            Ok(None) => fleet.failed(LOST_DATA),
+            Ok(None) => fleet.lost_data(),
             Err(error) => fleet.failed(error),
         }
         None
@@ -283,76 +332,55 @@ impl Line<Turns> {
     ) -> Option<Duration> {
         let (mut state, mut left_over) = (self.state.lock(), granted);
         let served = state.waiters.take(&mut left_over);
-        let own = &mut state.book.own;
-        own.spent(asked_at);
-        let own_entry = own.add(granted - left_over, asked_at + quota.lasts(), quota.length);
-        let pause = state.waiters.first().map(|_| Duration::ZERO);
+        let account = &mut state.book.account;
+        let receipt = account.spend(
+            granted - left_over,
+            shared_entry,
+            asked_at + quota.lasts(),
+            quota.length,
+        );
+        if left_over > 0 {
+            account.refund(left_over, Receipt { own_entry: None, shared_entry });
+        }
+        let has_more = left_over > 0 || state.waiters.first().is_some();
         drop(state);
 
-        let receipt = Receipt { own_entry: Some(own_entry), shared_entry };
         let offer =
             Offer { receipt, asked_at, use_by: quota.margin.map(|margin| asked_at + margin) };
         served.into_iter().for_each(|waiter| _ = waiter.reply.send(Ok(offer)));
-        if left_over > 0 {
-            self.clone().refund(left_over, Receipt { own_entry: None, shared_entry });
-        }
-        pause
+        has_more.then_some(Duration::ZERO)
     }
 
-    /// Tells Redis of the calls that it has missed or lost.
-    async fn report(&self, quota: Quota) {
-        let (from, changes) = {
-            let book = &mut self.state.lock().book;
-            let Some(from) = book.unreported.take() else { return };
-            let now = Instant::now();
-            let entries = book.own.entries().filter(|(_, expires)| *expires >= from.max(now));
-            let lasts = |expires: Instant| micros(expires - now + quota.margin.unwrap_or_default());
-            (from, Vec::from_iter(entries.map(|(cost, expires)| [0, lasts(expires), cost])))
-        };
-        if !self.correct(&changes).await {
-            let unreported = &mut self.state.lock().book.unreported;
-            *unreported = Some(unreported.map_or(from, |other| other.min(from)));
-        }
-    }
-
-    /// Returns whether Redis has the changes.
-    async fn correct(&self, changes: &[Change]) -> bool {
-        let fleet = &self.fleet;
-        if changes.is_empty() || fleet.is_away() {
-            return changes.is_empty();
-        }
+    async fn send_changes(&self, quota: Quota) {
+        let (fleet, form) = (&self.fleet, quota.form());
+        let take = || self.state.lock().book.account.take_changes();
+        let Some(changes) = (!fleet.is_away()).then(take).flatten() else { return };
         let marker = fleet.key(&["corrected", &Owner::random().to_string()]);
+        let step = fleet.redis.step(&form.correct).arg([&self.key, form.key_suffix].concat());
         let step =
-            fleet.redis.step(&CORRECT).arg(&self.key).arg(marker).arg(Quota::of(self).step());
-        let done = step.arg(packed(changes.iter().flatten().copied())).run::<()>().await;
-        done.map_err(|error| fleet.failed(error)).is_ok()
-    }
-
-    /// Takes `cost` off this process's window, and gives the change that Redis needs.
-    fn refund_here(&self, cost: u64, receipt: Receipt) -> Option<Change> {
-        receipt.own_entry.inspect(|entry| self.state.lock().book.own.refund(cost, *entry));
-        receipt.shared_entry.map(|entry| [entry, 0, cost])
-    }
-
-    fn correct_in_background(self: Arc<Self>, change: Option<Change>) -> JoinHandle<()> {
-        background::spawn_on(&self.fleet.redis.runtime(), async move {
-            self.correct(change.as_slice()).await;
-            let mut state = self.state.lock();
-            state.book.refusal = None;
-            self.wake(state);
-        })
+            step.arg(marker).arg(&quota.numbers()).arg(packed(changes.numbers(Instant::now())));
+        if let Err(error) = step.run::<()>().await {
+            self.state.lock().book.account.put_back(
+                changes,
+                error.may_have_applied(),
+                quota.length,
+            );
+            fleet.failed(error);
+        }
     }
 }
 
 impl Meter for Line<Turns> {
     fn add(self: Arc<Self>, cost: u64) {
-        let length = Quota::of(&self).length;
-        self.state.lock().book.own.add(cost, Instant::now() + length, length);
-        self.correct_in_background(Some([0, micros(length), cost]));
+        let (length, mut state) = (Quota::of(&self).length, self.state.lock());
+        state.book.account.spend(cost, None, Instant::now() + length, length);
+        self.wake(state);
     }
 
     fn refund(self: Arc<Self>, cost: u64, receipt: Receipt) {
-        let change = self.refund_here(cost, receipt);
-        self.correct_in_background(change);
+        let mut state = self.state.lock();
+        state.book.account.refund(cost, receipt);
+        state.book.refusal = None;
+        self.wake(state);
     }
 }

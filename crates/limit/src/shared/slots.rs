@@ -15,7 +15,6 @@ use staunch_redis::Script;
 use tokio::time::Instant;
 
 use super::{
-    fleet::LOST_DATA,
     line::{Book, Line, Request},
     membership::Allowance,
     packed,
@@ -42,7 +41,7 @@ pub(super) struct Slots {
     /// Whether Redis may count any slot for this process.
     is_counted: bool,
     /// The longest that a call has lately held a slot. The others' calls are taken to be alike.
-    longest_call: Duration,
+    longest_call: Option<Duration>,
 }
 
 pub(super) struct Slot {
@@ -55,7 +54,7 @@ impl Drop for Slot {
         let mut state = self.line.state.lock();
         let Slots { held, longest_call, .. } = &mut state.book;
         *held -= 1;
-        *longest_call = self.since.elapsed().max(*longest_call - *longest_call / 64);
+        *longest_call = longest_call.map(|it| it - it / 64).max(Some(self.since.elapsed()));
         self.line.wake(state);
     }
 }
@@ -104,7 +103,8 @@ impl Book for Slots {
         if held + waiting == 0 && !is_counted {
             return None;
         }
-        let most = match line.fleet.allowance(Some((longest_call * 2).min(LEASE)), now) {
+        let allowance = line.fleet.allowance(Some(longest_call.map_or(LEASE, |it| it * 2)), now);
+        let most = match allowance {
             Allowance::Whole => limit,
             Allowance::Share { processes, .. } => limit / u64::from(processes),
             Allowance::Nothing(_) => 0,
@@ -128,23 +128,26 @@ impl Book for Slots {
                 times[1],
             ];
             let step = fleet.redis.step(&HOLD).arg(&line.key).arg(&fleet.own_key).arg(&fleet.id);
-            let reply = step.arg(packed(numbers)).run::<Option<u64>>().await;
-            match reply.map_err(|error| error.to_string()).and_then(|it| it.ok_or(LOST_DATA.into()))
-            {
-                Ok(granted) => {
-                    line.state.lock().book.is_counted = held + granted > 0;
-                    granted
+            let granted = match step.arg(packed(numbers)).run::<Option<u64>>().await {
+                Ok(granted) => granted.or_else(|| {
+                    fleet.lost_data();
+                    None
+                }),
+                Err(error) => {
+                    fleet.failed(error);
+                    None
                 }
-                Err(cause) => {
-                    fleet.failed(cause);
-                    return Some(Duration::ZERO);
-                }
-            }
+            };
+            let Some(granted) = granted else { return Some(Duration::ZERO) };
+            line.state.lock().book.is_counted = held + granted > 0;
+            granted
         };
-        line.hand_out(granted, queue, now)
+        let is_away = matches!(allowance, Allowance::Nothing(_));
+        let refusal = if is_away { Stop::LimitStoreAway } else { Stop::at_capacity(None) };
+        line.hand_out(granted, (queue, refusal), now)
     }
 
-    fn report_again(&mut self, _: &Bulkhead, _: Instant) -> bool {
+    fn catch_up(&mut self, _: &Bulkhead, _: Option<Instant>) -> bool {
         self.held > 0 || self.is_counted
     }
 
@@ -158,7 +161,7 @@ impl Line<Slots> {
     fn hand_out(
         self: &Arc<Self>,
         mut granted: u64,
-        queue: u32,
+        (queue, refusal): (u32, Stop),
         asked_at: Instant,
     ) -> Option<Duration> {
         let (mut state, now, mut ahead) = (self.state.lock(), Instant::now(), 0);
@@ -168,7 +171,7 @@ impl Line<Slots> {
             let cannot_wait = request.until <= now || ahead >= queue;
             let is_refused = request.since <= asked_at && cannot_wait;
             ahead += u32::from(!is_refused);
-            is_refused.then_some(Stop::at_capacity(None))
+            is_refused.then_some(refusal)
         });
         let pause = match state.waiters.first() {
             _ if granted > 0 => Some(Duration::ZERO),

@@ -196,8 +196,14 @@ impl<F, P> Parts<'_, F, P> {
             (*self.stage, *self.until) = (Stage::AwaitingReadiness, None);
         }
         call.drop_stale_response();
-        ready!(work.poll_ready(cx)).map_err(AttemptFailure::Unready)?;
+        let Poll::Ready(readiness) = work.poll_ready(cx) else {
+            call.settings.gates.put_off(self.pass);
+            return Poll::Pending;
+        };
+        readiness.map_err(AttemptFailure::Unready)?;
         if *self.waited {
+            let admission = gate::poll_admit(&call.settings.gates, self.pass, now, cx);
+            ready!(admission).map_err(AttemptFailure::Refused)?;
             call.check(now).map_err(AttemptFailure::Refused)?;
             call.settings.gates.readmit(self.pass, now).map_err(AttemptFailure::Refused)?;
         }

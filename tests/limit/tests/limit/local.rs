@@ -47,6 +47,38 @@ async fn a_strict_limit_says_when_there_is_room_and_keeps_its_count_through_new_
     assert!(policy.to_string().contains("at most 3 in any 1s"), "{policy}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_new_window_applies_to_what_has_been_spent() {
+    let settings = |per| Policy::builder("quota").rate_limit(RateLimit::new(20, per).strict());
+    for (old, new, left) in [(HOUR, SECOND, 20), (SECOND, HOUR, 0)] {
+        let policy = settings(old).build().unwrap();
+        assert_eq!(passed(policy.limiter(), 30).await, 20);
+        policy.reconfigure(settings(new)).unwrap();
+        sleep(SECOND * 2).await;
+        assert_eq!(passed(policy.limiter(), 30).await, left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_strict_limit_holds_and_loses_no_turn_over_a_service_that_is_not_ready() {
+    use tower::{ServiceBuilder, ServiceExt};
+
+    let limit = RateLimit::per_second(5).strict().max_wait(HOUR);
+    let (policy, began) =
+        (Policy::builder("quota").rate_limit(limit).build().unwrap(), Instant::now());
+    let layers =
+        ServiceBuilder::new().layer(staunch::PolicyLayer::new(policy)).concurrency_limit(2);
+    let service = layers.service_fn(move |()| async move {
+        let started = began.elapsed();
+        tokio::time::sleep_until(began + SECOND * 4).await;
+        std::io::Result::Ok((started, 1))
+    });
+    let calls = join_all((0..32).map(|_| service.clone().oneshot(()))).await;
+    let mut calls: Vec<_> = calls.into_iter().map(Result::unwrap).collect();
+    calls.sort();
+    assert_eq!((busiest(&calls, SECOND), calls[31].0.as_secs()), (5, 9));
+}
+
 fn both_forms() -> [RateLimit; 2] {
     [RateLimit::new(100, HOUR), RateLimit::new(100, HOUR).strict()]
 }

@@ -73,13 +73,49 @@ async fn an_outage_that_loses_nothing_counts_nothing_twice() {
     let mut server = RedisConfig::new().durable().start().await;
     let [a] = fleet(&server, &RateLimit::new(100, HOUR).strict()).await;
     assert_eq!(passed(&a, 40).await, 40);
-    let later = server.calls("zcard").await + 3;
-    wait_until("heartbeats have followed", async || server.calls("zcard").await >= later).await;
     server.kill();
     assert_eq!(passed(&a, 10).await, 0);
     server.restart().await;
     wait_for_return(&a, 100).await;
     assert_eq!(passed(&a, 100).await, 60);
+}
+
+#[tokio::test]
+async fn a_cost_that_is_settled_in_an_outage_reaches_redis_afterwards() {
+    let server = RedisServer::start().await;
+    let [a] = fleet(&server, &RateLimit::new(100, HOUR).strict()).await;
+    let questions = [("less", 90, 10), ("more", 10, 90)]
+        .map(|(key, estimate, cost)| (a.for_key(key).costing(estimate), cost));
+    for (question, _) in &questions {
+        question.acquire().await.unwrap().success();
+    }
+    server.execute(&["CONFIG", "SET", "min-replicas-to-write", "1"]).await;
+    assert_eq!(a.acquire().await.unwrap_err(), Stop::LimitStoreAway);
+    questions.into_iter().for_each(|(question, cost)| question.settle(cost));
+    server.execute(&["CONFIG", "SET", "min-replicas-to-write", "0"]).await;
+    wait_for_return(&a, 100).await;
+    assert_eq!(
+        (passed(&a.for_key("less"), 100).await, passed(&a.for_key("more"), 100).await),
+        (90, 10)
+    );
+}
+
+#[tokio::test]
+async fn calls_that_are_refused_in_a_stall_are_not_charged_when_it_ends() {
+    let mut server = RedisServer::start().await;
+    let [a] = fleet(&server, &RateLimit::new(100, HOUR).strict()).await;
+    assert_eq!(passed(&a, 1).await, 1);
+    server.pause();
+    assert!(
+        futures_util::future::join_all((0..60).map(|_| a.acquire()))
+            .await
+            .iter()
+            .all(Result::is_err)
+    );
+    sleep(SECOND / 2).await;
+    server.resume();
+    wait_for_return(&a, 100).await;
+    assert_eq!(passed(&a, 100).await, 99);
 }
 
 #[tokio::test]

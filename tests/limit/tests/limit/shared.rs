@@ -56,22 +56,38 @@ async fn on_redis_valkey_and_a_cluster() {
 async fn a_settled_cost_reaches_the_other_processes_once_though_its_reply_is_lost() {
     let server = RedisServer::start().await;
     let proxy = Proxy::start(server.port(), 1).await;
-    let a = rate(server.url_via(proxy.port()), RateLimit::new(100, HOUR)).await;
-    let b = rate(server.url(), RateLimit::new(100, HOUR)).await;
-    for (key, true_cost, loses_reply) in
-        [("less", 10, false), ("more", 55, false), ("lost", 25, true)]
-    {
-        assert_eq!(passed(&b.for_key(key), 20).await, 20);
-        let question = a.for_key(key).costing(40);
-        question.acquire().await.unwrap().success();
-        if loses_reply {
-            proxy.drop_next_reply();
+    for limit in [RateLimit::new(100, HOUR), RateLimit::new(100, HOUR).strict()] {
+        let a = rate(server.url_via(proxy.port()), limit.clone()).await;
+        let b = rate(server.url(), limit).await;
+        for (key, true_cost, loses_reply) in
+            [("less", 10, false), ("more", 55, false), ("lost", 25, true)]
+        {
+            assert_eq!(passed(&b.for_key(key), 20).await, 20);
+            let question = a.for_key(key).costing(40);
+            question.acquire().await.unwrap().success();
+            if loses_reply {
+                proxy.drop_next_reply();
+            }
+            question.settle(true_cost);
+            staunch::shutdown().await;
+            assert_eq!(passed(&b.for_key(key), 100).await, 80 - true_cost, "{key}");
         }
-        question.settle(true_cost);
-        staunch::shutdown().await;
-        assert_eq!(passed(&b.for_key(key), 100).await, 80 - true_cost, "{key}");
     }
-    assert_eq!(proxy.dropped_replies(), 1);
+    assert_eq!(proxy.dropped_replies(), 2);
+}
+
+#[tokio::test]
+async fn an_average_comes_back_bit_by_bit_and_a_new_window_applies_at_once() {
+    let server = RedisServer::start().await;
+    let average = rate(server.url(), RateLimit::new(20, HOUR)).await;
+    assert_eq!(passed(&average, 30).await, 20);
+    let wait = average.acquire().await.unwrap_err().retry_after().unwrap();
+    assert!(wait > SECOND * 120 && wait <= SECOND * 180, "{wait:?}");
+
+    let strict = async |per| rate(server.url(), RateLimit::new(20, per).strict()).await;
+    assert_eq!(passed(&strict(HOUR).await, 30).await, 20);
+    let corrected = strict(SECOND).await;
+    wait_until("the shorter window", async || corrected.acquire().await.is_ok()).await;
 }
 
 #[tokio::test]
