@@ -1,34 +1,44 @@
 //! A handler that finds its answer in the cache never borrows a connection, and a write clears the
 //! cache only if it commits.
 //!
-//! It runs on SQLite in memory, or on Postgres with `DATABASE_URL`.
+//! It runs on SQLite in memory, or on Postgres or MySQL with `DATABASE_URL`.
+
+#[path = "orders/dialect.rs"]
+mod dialect;
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
 };
 
-use sqlx::{Encode, FromRow, IntoArguments, PgPool, Type, query, query_as, sqlite};
+use dialect::sql;
+use sqlx::{
+    Encode, Executor, FromRow, IntoArguments, MySqlPool, PgPool, Pool, Type, query, query_as,
+    sqlite,
+};
 use staunch::sql::{Backend, Database};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     match std::env::var("DATABASE_URL") {
+        Ok(url) if url.starts_with("mysql") => {
+            serve(Database::new(MySqlPool::connect(&url).await?)).await
+        }
         Ok(url) => serve(Database::new(PgPool::connect(&url).await?)).await,
         Err(_) => serve(Database::new(sqlite::SqlitePool::connect("sqlite::memory:").await?)).await,
     }
 }
 
-// The bounds are here only because this program runs on two databases.
+// The bounds are here only because this program runs on three databases.
 async fn serve<DB: Backend<Arguments: IntoArguments<DB>>>(db: Database<DB>) -> anyhow::Result<()>
 where
+    for<'c> &'c Pool<DB>: Executor<'c, Database = DB>,
     i64: for<'q> Encode<'q, DB> + Type<DB>,
     (i64,): for<'r> FromRow<'r, DB::Row>,
 {
+    let create = "CREATE TABLE IF NOT EXISTS example_prices (id bigint PRIMARY KEY, cents bigint)";
+    db.pool().execute(create).await?;
     let mut tx = db.begin();
-    query("CREATE TABLE IF NOT EXISTS example_prices (id bigint PRIMARY KEY, cents bigint)")
-        .execute(&mut tx)
-        .await?;
     query("DELETE FROM example_prices").execute(&mut tx).await?;
     query("INSERT INTO example_prices VALUES (42, 999)").execute(&mut tx).await?;
     tx.commit().await?;
@@ -40,7 +50,8 @@ where
         let (cents,): (i64,) = match cached {
             Some(row) => row,
             None => {
-                let read = query_as("SELECT cents FROM example_prices WHERE id = $1").bind(id);
+                let read =
+                    query_as(sql::<DB>("SELECT cents FROM example_prices WHERE id = $1")).bind(id);
                 read.fetch_one(&mut tx).await?
             }
         };
@@ -50,8 +61,8 @@ where
     };
     let set_price = async |id: i64, cents: i64| {
         let mut tx = db.begin();
-        let write = query("UPDATE example_prices SET cents = $2 WHERE id = $1");
-        write.bind(id).bind(cents).execute(&mut tx).await?;
+        let write = query(sql::<DB>("UPDATE example_prices SET cents = $1 WHERE id = $2"));
+        write.bind(cents).bind(id).execute(&mut tx).await?;
         let cache = cache.clone();
         tx.after_commit(async move { _ = cache.lock().unwrap().remove(&id) });
         anyhow::Ok(tx)

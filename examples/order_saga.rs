@@ -1,14 +1,14 @@
 //! Reserve stock, charge, book shipping. For the second order shipping fails, and the rest is undone.
 //!
-//! The saga is logged in memory, or in Postgres with `DATABASE_URL`. The warehouse and the bank
-//! stand for other services, and each has its own SQLite database with a barrier.
+//! The saga is logged in memory, or in Postgres or MySQL with `DATABASE_URL`. The warehouse and the
+//! bank stand for other services, and each has its own SQLite database with a barrier.
 
 use serde::{Deserialize, Serialize};
 use sqlx::{Sqlite, query, query_scalar, raw_sql, sqlite::SqlitePoolOptions};
 use staunch::{
     Class, Policy,
     saga::{
-        Error, MemoryStore, PostgresStore, Saga, StepError, StepKey,
+        Error, MemoryStore, MySqlStore, PostgresStore, Saga, StepError, StepKey,
         barrier::{self, Passage},
     },
     sql::{self, Database},
@@ -56,6 +56,7 @@ async fn main() -> anyhow::Result<()> {
             },
         );
     let orders = match std::env::var("DATABASE_URL") {
+        Ok(url) if url.starts_with("mysql") => orders.build(MySqlStore::connect(url).await?)?,
         Ok(url) => orders.build(PostgresStore::connect(url).await?)?,
         Err(_) => orders.build(MemoryStore::new())?,
     };

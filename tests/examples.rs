@@ -44,7 +44,12 @@ async fn every_example_runs_with_no_server_and_is_in_the_index() {
 #[tokio::test]
 async fn every_example_that_takes_a_server_runs_on_a_real_one() {
     let (redis, postgres) = tokio::join!(RedisServer::start(), Postgres::start());
-    for (variable, url) in [("REDIS_URL", redis.url()), ("DATABASE_URL", postgres.url())] {
+    let mysql = testkit::MySql::start(testkit::Flavor::MariaDb).await;
+    for (variable, url) in [
+        ("REDIS_URL", redis.url()),
+        ("DATABASE_URL", postgres.url()),
+        ("DATABASE_URL", mysql.url()),
+    ] {
         for (name, _) in examples().iter().filter(|(_, source)| source.contains(variable)) {
             let printed = run(name, Some((variable, &url))).await;
             assert!(name != "checkout" || printed.contains("not durable"), "{printed}");

@@ -5,7 +5,7 @@
 //!
 //! | Variable | Without it |
 //! |---|---|
-//! | `DATABASE_URL` | SQLite in memory instead of Postgres |
+//! | `DATABASE_URL` | SQLite in memory instead of Postgres or MySQL |
 //! | `REDIS_URL` | idempotency records and prices in memory |
 //! | `GATEWAY_URL`, which implies `serve` | the gateway in `pretend_gateway.rs` |
 //! | `ORDERS_SETTINGS`, a file | the `settings.toml` beside this file |
@@ -14,6 +14,7 @@ mod api;
 mod books;
 #[path = "../common/mod.rs"]
 mod common;
+mod dialect;
 mod gateway;
 mod pretend_gateway;
 mod shop;

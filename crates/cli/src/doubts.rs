@@ -8,7 +8,8 @@ use serde_json::Value;
 use staunch::{
     http::StoredResponse,
     idempotency::{
-        Doubt, Error, Idempotency, Key, PostgresStore, Recovery, RedisStore, Store, codec::Serde,
+        Doubt, Error, Idempotency, Key, PostgresStore, Recovery, RedisStore, SqlStore, Store,
+        codec::Serde,
     },
 };
 
@@ -17,7 +18,7 @@ use crate::{
     json::{self, Stored},
     output::{self, Output},
     select::{Change, Filter, Item, confirm},
-    store::{self, Address},
+    store::{self, Address, Database},
 };
 
 #[derive(Subcommand)]
@@ -37,7 +38,7 @@ pub enum Verb {
         #[arg(long)]
         status: Option<http::StatusCode>,
         /// How long the result is kept. It must be at least the service's own window.
-        #[arg(long, value_parser = humantime::parse_duration, default_value = "30days")]
+        #[arg(long, value_parser = crate::select::some_time, default_value = "30days")]
         keep_for: Duration,
     },
     /// Say that the work did not take effect and no longer can. Its key may then run again.
@@ -60,12 +61,11 @@ pub enum Verb {
 pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
     let store: Arc<dyn Store> = match address {
         Address::Redis(url) => Arc::new(RedisStore::allow_forgetful(store::redis(&url).await?)),
-        Address::Postgres(url) => Arc::new(
-            PostgresStore::new(store::postgres_with("staunch_idempotency", &url).await?).await?,
-        ),
-        Address::Sqlite(_) => {
-            return Err(Exit::Usage("records are kept in Redis or Postgres".into()).into());
-        }
+        address => match Database::with("staunch_idempotency", address).await? {
+            Database::Postgres(pool) => Arc::new(PostgresStore::new(pool).await?),
+            Database::MySql(pool) => Arc::new(SqlStore::new(pool).await?),
+            Database::Sqlite(pool) => Arc::new(SqlStore::new(pool).await?),
+        },
     };
     let records = |name: &str| Idempotency::new(name, store.clone());
     match verb {
@@ -146,7 +146,7 @@ fn show(item: &Item<Doubt>, out: Output) -> Result<()> {
     let (mut row, doubt) = (item.row(), &item.inner);
     row.extend([
         ("downstream_key", doubt.downstream_key().into()),
-        ("saw_no_effect", doubt.saw_no_effect().into()),
+        ("policies_saw_no_effect", doubt.saw_no_effect().into()),
         ("note", doubt.note().into()),
         ("reply", Stored::or_null(doubt.reply().and_then(|it| Serde::decode_slice(it).ok()))),
     ]);

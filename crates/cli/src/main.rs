@@ -52,12 +52,12 @@ enum Command {
     /// Messages that are parked.
     #[command(subcommand)]
     Outbox(outbox::Verb),
-    /// Say whether a Redis or a Postgres is fit to keep staunch's records.
+    /// Say whether a Redis, a Postgres or a MySQL is fit to keep staunch's records.
     Doctor {
         /// In place of --store.
         url: Option<String>,
     },
-    /// Create staunch's tables in Postgres, or bring them up to date.
+    /// Create staunch's tables, or bring them up to date.
     Migrate(migrate::Options),
     /// Check a policy file, and explain its policies.
     Check {

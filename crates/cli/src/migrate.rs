@@ -2,22 +2,24 @@
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use sqlx::Executor;
-use staunch::{idempotency, outbox, saga};
+use sqlx::{Executor, MySql, Postgres, Sqlite};
+use staunch::{
+    idempotency::{self, SqlStates},
+    outbox, saga, sql,
+};
 
 use crate::{
-    Exit,
     output::{self, Output},
     select::confirm,
-    store::{self, Address},
+    store::{Address, Database, on_pool},
 };
 
 #[derive(Args)]
 pub struct Options {
     /// Only these tables.
-    #[arg(default_values = ["idempotency", "sagas", "barrier", "outbox"])]
+    #[arg(default_values = ["idempotency", "states", "sagas", "barrier", "outbox", "commits"])]
     parts: Vec<Part>,
-    /// Print the SQL for your own migration tool, and change nothing.
+    /// Print the SQL for your own migration tool, and change nothing. With no store, it is for Postgres.
     #[arg(long)]
     print: bool,
     /// Go ahead without a question.
@@ -28,19 +30,47 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Part {
     Idempotency,
+    States,
     Sagas,
     Barrier,
     Outbox,
+    /// Only MySQL needs this one.
+    Commits,
 }
 
 impl Part {
-    fn sql(self) -> &'static str {
-        match self {
-            Self::Idempotency => idempotency::PostgresStore::MIGRATION,
-            Self::Sagas => saga::PostgresStore::MIGRATION,
-            Self::Barrier => saga::barrier::MIGRATION,
-            Self::Outbox => outbox::POSTGRES_MIGRATION,
-        }
+    fn sql(self, address: Option<&Address>) -> Option<&'static str> {
+        let [postgres, mysql, sqlite] = match self {
+            Self::Idempotency => [
+                idempotency::PostgresStore::MIGRATION,
+                idempotency::MySqlStore::MIGRATION,
+                idempotency::SqliteStore::MIGRATION,
+            ],
+            Self::States => [
+                SqlStates::<Postgres>::MIGRATION,
+                SqlStates::<MySql>::MIGRATION,
+                SqlStates::<Sqlite>::MIGRATION,
+            ],
+            Self::Sagas => [
+                saga::PostgresStore::MIGRATION,
+                saga::MySqlStore::MIGRATION,
+                saga::SqliteStore::MIGRATION,
+            ],
+            Self::Barrier => {
+                [saga::barrier::MIGRATION, saga::barrier::MYSQL_MIGRATION, saga::barrier::MIGRATION]
+            }
+            Self::Outbox => {
+                [outbox::POSTGRES_MIGRATION, outbox::MYSQL_MIGRATION, outbox::SQLITE_MIGRATION]
+            }
+            Self::Commits => {
+                return matches!(address, Some(Address::MySql(_))).then_some(sql::MYSQL_MIGRATION);
+            }
+        };
+        Some(match address {
+            Some(Address::MySql(_)) => mysql,
+            Some(Address::Sqlite(_)) => sqlite,
+            _ => postgres,
+        })
     }
 
     fn name(self) -> String {
@@ -53,22 +83,30 @@ pub async fn run(
     address: Result<Address>,
     out: Output,
 ) -> Result<()> {
+    let parts = Vec::from_iter(
+        parts.into_iter().filter_map(|it| Some((it, it.sql(address.as_ref().ok())?))),
+    );
     if print {
-        return Ok(parts.iter().flat_map(|part| part.sql().lines()).try_for_each(output::print)?);
+        return Ok(parts.iter().flat_map(|(_, sql)| sql.lines()).try_for_each(output::print)?);
     }
-    let Address::Postgres(url) = address? else {
-        return Err(Exit::Usage("only Postgres needs this".into()).into());
-    };
-    let (pool, names) =
-        (store::postgres(&url).await?, Vec::from_iter(parts.iter().map(|it| it.name())));
+    let database = Database::open(address?).await?;
+    let names = Vec::from_iter(parts.iter().map(|(part, _)| part.name()));
     output::complain(&format!("This creates or upgrades the tables of: {}.", names.join(", ")));
     confirm(yes)?;
-    for part in parts {
-        match part {
-            Part::Idempotency => _ = idempotency::PostgresStore::new(pool.clone()).await?,
-            Part::Sagas => _ = saga::PostgresStore::new(pool.clone()).await?,
-            Part::Barrier => _ = pool.execute(part.sql()).await?,
-            Part::Outbox => _ = outbox::Outbox::<(), _>::new("migrate", pool.clone()).await?,
+    for (part, sql) in parts {
+        match (part, &database) {
+            // On Postgres, opening a part also notes its table's version.
+            (Part::Idempotency, Database::Postgres(pool)) => {
+                _ = idempotency::PostgresStore::new(pool.clone()).await?
+            }
+            (Part::States, Database::Postgres(pool)) => _ = SqlStates::new(pool.clone()).await?,
+            (Part::Sagas, Database::Postgres(pool)) => {
+                _ = saga::PostgresStore::new(pool.clone()).await?
+            }
+            (Part::Outbox, Database::Postgres(pool)) => {
+                _ = outbox::Outbox::<(), _>::new("migrate", pool.clone()).await?
+            }
+            _ => on_pool!(&database, |pool| _ = pool.execute(sql).await?),
         }
     }
     let rows =

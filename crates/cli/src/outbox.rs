@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Subcommand;
-use sqlx::{Pool, query_scalar};
+use sqlx::Pool;
 use staunch::outbox::{Backend, Outbox, Parked, Pile};
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     json::Stored,
     output::{self, Output},
     select::{Change, Filter, Item},
-    store::{self, Address},
+    store::{Address, Database, on_pool},
 };
 
 const NAMES: &str = "SELECT DISTINCT outbox FROM staunch_outbox ORDER BY outbox";
@@ -39,20 +39,9 @@ pub enum Verb {
 type Found = (usize, i64);
 
 pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
-    match address {
-        Address::Postgres(url) => {
-            let pool = store::postgres_with("staunch_outbox", &url).await?;
-            run_on(verb, query_scalar(NAMES).persistent(false).fetch_all(&pool).await?, pool, out)
-                .await
-        }
-        Address::Sqlite(url) => {
-            let pool = store::sqlite(&url).await?;
-            run_on(verb, query_scalar(NAMES).fetch_all(&pool).await?, pool, out).await
-        }
-        Address::Redis(_) => {
-            Err(Exit::Usage("an outbox is kept in Postgres or SQLite".into()).into())
-        }
-    }
+    let database = Database::with("staunch_outbox", address).await?;
+    let names = database.names(NAMES).await?;
+    on_pool!(database, |pool| run_on(verb, names, pool, out).await)
 }
 
 async fn run_on<DB: Backend>(
@@ -98,9 +87,11 @@ async fn run_on<DB: Backend>(
                 false => (&both[..1], "it is delivered again"),
             };
             let items = find(change.filter()?, piles).await;
-            let items = items.inspect_err(|_| {
-                output::complain("A message in doubt is retried only with --in-doubt.")
-            })?;
+            if items.is_err() && find(change.filter()?, &both).await.is_ok() {
+                let why = "a message in doubt is retried only with --in-doubt";
+                return Err(Exit::Found(why.into()).into());
+            }
+            let items = items?;
             change
                 .apply(&items, effect, out, async |it| {
                     Ok(outboxes[it.inner.0].0.replay(it.inner.1).await?)

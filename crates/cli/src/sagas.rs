@@ -5,15 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::Value;
-use sqlx::{PgPool, query_scalar};
-use staunch::saga::{Error, Operator, Parked, PostgresStore};
+use staunch::saga::{Error, Operator, Parked, PostgresStore, SqlStore, store::Store};
 
 use crate::{
-    Exit,
     json::{self, Stored},
     output::Output,
     select::{Change, Filter, Item},
-    store::{self, Address},
+    store::{Address, Database},
 };
 
 #[derive(Subcommand)]
@@ -37,23 +35,25 @@ pub enum Verb {
         #[command(flatten)]
         change: Change,
         /// How long its ID stays taken. It must be at least the saga's own window.
-        #[arg(long, value_parser = humantime::parse_duration, default_value = "30days")]
+        #[arg(long, value_parser = crate::select::some_time, default_value = "30days")]
         keep_for: Duration,
     },
 }
 
 pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
-    let Address::Postgres(url) = address else {
-        return Err(Exit::Usage("sagas are kept in Postgres".into()).into());
+    let database = Database::with("staunch_sagas", address).await?;
+    let log: Box<dyn Store> = match &database {
+        Database::Postgres(pool) => Box::new(PostgresStore::new(pool.clone()).await?),
+        Database::MySql(pool) => Box::new(SqlStore::new(pool.clone()).await?),
+        Database::Sqlite(pool) => Box::new(SqlStore::new(pool.clone()).await?),
     };
-    let pool = store::postgres_with("staunch_sagas", &url).await?;
-    let log = &PostgresStore::new(pool.clone()).await?;
+    let log = &*log;
     match verb {
-        Verb::List(filter) => {
-            Ok(out.table(&Vec::from_iter(find(&pool, log, &filter).await?.iter().map(Item::row)))?)
-        }
+        Verb::List(filter) => Ok(
+            out.table(&Vec::from_iter(find(&database, log, &filter).await?.iter().map(Item::row)))?
+        ),
         Verb::Show { id } => {
-            for item in find(&pool, log, &Filter::id(id)).await? {
+            for item in find(&database, log, &Filter::id(id)).await? {
                 let (input, outputs) = Operator::new(&item.name, log).values(&item.inner).await?;
                 let outputs = outputs.into_iter().map(Stored::or_null).collect();
                 let more = vec![
@@ -70,7 +70,7 @@ pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
                 was_changed(Operator::new(&it.name, log).retry(&it.inner).await)
             };
             let effect = "its step runs again, even one that may have taken effect";
-            change.apply(&find(&pool, log, change.filter()?).await?, effect, out, retry).await
+            change.apply(&find(&database, log, change.filter()?).await?, effect, out, retry).await
         }
         Verb::Skip { change, output } => {
             let skip = async |it: &Item<Parked>| {
@@ -78,7 +78,7 @@ pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
             };
             change
                 .apply(
-                    &find(&pool, log, change.filter()?).await?,
+                    &find(&database, log, change.filter()?).await?,
                     "its step counts as done, and never runs",
                     out,
                     skip,
@@ -91,7 +91,7 @@ pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
             };
             change
                 .apply(
-                    &find(&pool, log, change.filter()?).await?,
+                    &find(&database, log, change.filter()?).await?,
                     "nothing more of it is done or undone",
                     out,
                     abandon,
@@ -101,10 +101,10 @@ pub async fn run(verb: Verb, address: Address, out: Output) -> Result<()> {
     }
 }
 
-async fn find(pool: &PgPool, log: &PostgresStore, filter: &Filter) -> Result<Vec<Item<Parked>>> {
-    let names = query_scalar("SELECT DISTINCT saga FROM staunch_sagas WHERE status = 'parked'");
-    let (names, mut selection): (Vec<String>, _) =
-        (names.persistent(false).fetch_all(pool).await?, filter.select());
+async fn find(database: &Database, log: &dyn Store, filter: &Filter) -> Result<Vec<Item<Parked>>> {
+    let names =
+        database.names("SELECT DISTINCT saga FROM staunch_sagas WHERE status = 'parked'").await?;
+    let mut selection = filter.select();
     for name in names.iter().filter(|name| filter.has_name(name)) {
         let (operator, mut after) = (Operator::new(name, log), Some(String::new()));
         while after.is_some() && selection.wants_more() {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, builder::NonEmptyStringValueParser};
 
 use crate::{
     Exit,
@@ -25,7 +25,7 @@ pub struct Filter {
     #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
     older_than: Option<Duration>,
     /// Only those whose cause holds this text.
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     cause: Option<String>,
     /// At most this many [default: 10000].
     #[arg(long, value_name = "COUNT")]
@@ -201,6 +201,13 @@ impl Change {
             (stale > 0).then(|| Exit::Found(format!("{stale} had changed meanwhile")).into());
         failure.or(stale).map_or(Ok(()), Err)
     }
+}
+
+/// Reads a time that must be longer than zero.
+pub fn some_time(text: &str) -> Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    anyhow::ensure!(!time.is_zero(), "it must be longer than zero");
+    Ok(time)
 }
 
 pub fn confirm(yes: bool) -> Result<()> {

@@ -36,7 +36,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     fleet: u32,
     /// How long the service hangs for.
-    #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "10s", value_parser = crate::select::some_time)]
     outage: Duration,
     /// Where to draw the chart.
     #[arg(long, default_value = "outage.svg")]
@@ -48,7 +48,7 @@ pub fn run(options: Options, out: Output) -> Result<()> {
     let file = policies::read(&options.file, options.field.as_deref())?.divided_among(fleet);
     let policy = Policies::new(file).get(&options.name);
     let policy = policy.map_err(|error| Exit::Found(error.to_string()))?;
-    let is_sensible = outage.max(latency) <= Duration::from_secs(3600) && !outage.is_zero();
+    let is_sensible = outage.max(latency) <= Duration::from_secs(3600);
     anyhow::ensure!(
         is_sensible,
         Exit::Usage("the outage and the latency can be up to an hour".into())
@@ -103,6 +103,11 @@ pub fn run(options: Options, out: Output) -> Result<()> {
     // The standard policy's bound: 3% more, and 3 and one every 30 s for each process.
     let allowed = baseline + baseline * 3 / 100 + u64::from(fleet) * (4 + outage.as_secs() / 30);
     let problem = match recovery(&scenario, own) {
+        None if own.goodput[..HEALTHY_AT_FIRST.as_secs() as usize].iter().sum::<u32>()
+            < rate * 13 =>
+        {
+            "This policy refuses calls even before the outage; its limits are below --rate."
+        }
         None => "The service does not recover under this policy.",
         Some(_) if own.attempts_in_outage() > allowed => "This policy makes the outage worse.",
         Some(_) => {

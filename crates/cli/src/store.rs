@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sqlx::{
-    ConnectOptions, Connection, PgPool, SqlitePool,
-    postgres::{PgConnectOptions, PgPoolOptions},
-    query_scalar,
+    ConnectOptions, Connection, Executor, MySqlPool, PgPool, Pool, Row, SqlitePool,
+    pool::PoolOptions,
 };
 use staunch::redis::Redis;
 use url::Url;
@@ -18,6 +17,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 pub enum Address {
     Redis(String),
     Postgres(String),
+    MySql(String),
     Sqlite(String),
 }
 
@@ -37,8 +37,14 @@ impl Address {
                 with_password().map(Self::Redis)
             }
             _ if url.starts_with("postgres") => with_password().map(Self::Postgres),
+            _ if url.starts_with("mysql") || url.starts_with("mariadb") => {
+                with_password().map(Self::MySql)
+            }
             _ if url.starts_with("sqlite:") => Ok(Self::Sqlite(url.into())),
-            _ => Err(usage("the store's URL must begin with redis, postgres or sqlite").into()),
+            _ => {
+                Err(usage("the store's URL must begin with redis, postgres, mysql or sqlite")
+                    .into())
+            }
         }
     }
 }
@@ -47,30 +53,65 @@ pub async fn redis(url: &str) -> Result<Redis> {
     Redis::connect(url).await.context("cannot connect to Redis")
 }
 
-pub async fn postgres(url: &str) -> Result<PgPool> {
-    let options: PgConnectOptions = url.parse().context("the URL is not one of Postgres")?;
+pub enum Database {
+    Postgres(PgPool),
+    MySql(MySqlPool),
+    Sqlite(SqlitePool),
+}
+
+/// Runs the same code on any of the three pools.
+macro_rules! on_pool {
+    ($database:expr, |$pool:ident| $code:expr) => {
+        match $database {
+            $crate::store::Database::Postgres($pool) => $code,
+            $crate::store::Database::MySql($pool) => $code,
+            $crate::store::Database::Sqlite($pool) => $code,
+        }
+    };
+}
+
+pub(crate) use on_pool;
+
+impl Database {
+    pub async fn open(address: Address) -> Result<Self> {
+        Ok(match address {
+            Address::Postgres(url) => Self::Postgres(server(&url).await?),
+            Address::MySql(url) => Self::MySql(server(&url).await?),
+            Address::Sqlite(url) => Self::Sqlite(
+                SqlitePool::connect(&url).await.context("cannot open the SQLite file")?,
+            ),
+            Address::Redis(_) => {
+                return Err(Exit::Usage("this needs Postgres, MySQL or SQLite".into()).into());
+            }
+        })
+    }
+
+    /// Opening a part would create its table, and a look at the wrong database must not do that.
+    pub async fn with(table: &str, address: Address) -> Result<Self> {
+        let database = Self::open(address).await?;
+        let look = sqlx::AssertSqlSafe(format!("SELECT 1 FROM {table} LIMIT 0"));
+        let looked = on_pool!(&database, |pool| pool.execute(look).await.map(drop));
+        looked.with_context(|| {
+            format!("this database has no table {table} to read; is it the service's own?")
+        })?;
+        Ok(database)
+    }
+
+    /// The text in the first column of each row.
+    pub async fn names(&self, sql: &'static str) -> Result<Vec<String>> {
+        on_pool!(self, |pool| {
+            pool.fetch_all(sql).await?.iter().map(|row| Ok(row.try_get_unchecked(0)?)).collect()
+        })
+    }
+}
+
+async fn server<DB: sqlx::Database>(url: &str) -> Result<Pool<DB>> {
+    let name = DB::NAME;
+    let options: <DB::Connection as Connection>::Options =
+        url.parse().with_context(|| format!("the URL is not one of {name}"))?;
     // A pool would only say that it had timed out, and not why.
     let first = tokio::time::timeout(CONNECT_LIMIT, options.connect()).await;
-    first
-        .context("Postgres does not answer")?
-        .context("cannot connect to Postgres")?
-        .close()
-        .await?;
-    Ok(PgPoolOptions::new().acquire_timeout(CONNECT_LIMIT).connect_lazy_with(options))
-}
-
-/// Opening a part would create its table, and a look at the wrong database must not do that.
-pub async fn postgres_with(table: &str, url: &str) -> Result<PgPool> {
-    let pool = postgres(url).await?;
-    let is_there: bool = query_scalar("SELECT to_regclass($1) IS NOT NULL")
-        .persistent(false)
-        .bind(table)
-        .fetch_one(&pool)
-        .await?;
-    anyhow::ensure!(is_there, "this database has no table {table}; is it the service's own?");
-    Ok(pool)
-}
-
-pub async fn sqlite(url: &str) -> Result<SqlitePool> {
-    SqlitePool::connect(url).await.context("cannot open the SQLite file")
+    let first = first.with_context(|| format!("{name} does not answer"))?;
+    first.with_context(|| format!("cannot connect to {name}"))?.close().await?;
+    Ok(PoolOptions::new().acquire_timeout(CONNECT_LIMIT).connect_lazy_with(options))
 }

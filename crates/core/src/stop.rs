@@ -63,6 +63,9 @@ pub enum Stop {
         /// When the limit next has room.
         retry_after: Duration,
     },
+    /// A shared limit cannot reach its Redis, and this process has no share that it may use.
+    #[error("not sent, because the Redis of a shared limit is away, or has only just come back")]
+    LimitStoreAway,
     /// The call's cost is more than the rate limit's burst, so no wait would help.
     #[error("the call costs {cost}, but the rate limit never allows more than {most} at once")]
     #[non_exhaustive]
@@ -162,6 +165,7 @@ impl Stop {
             | Self::Paused { retry_after }
             | Self::RateLimited { retry_after } => Some(retry_after),
             Self::AtCapacity { retry_after } => retry_after,
+            Self::LimitStoreAway => Some(Duration::from_secs(1)),
             _ => None,
         }
     }
@@ -182,6 +186,7 @@ impl Stop {
             Self::CircuitOpen { .. } => "circuit_open",
             Self::Paused { .. } => "paused",
             Self::RateLimited { .. } => "rate_limited",
+            Self::LimitStoreAway => "limit_store_away",
             Self::CostTooHigh { .. } => "cost_too_high",
             Self::AtCapacity { .. } => "at_capacity",
             Self::NotReady => "not_ready",
@@ -218,9 +223,10 @@ impl Classify for Stop {
             | Self::RetryAfterTooLong { .. } => Failure::from(Class::Uncertain).given_up(),
             Self::RetryForbidden => Failure::from(Class::Uncertain).retry_forbidden(),
             Self::Cancelled => refusal(Class::Uncertain),
-            Self::CircuitOpen { .. } | Self::Paused { .. } | Self::AtCapacity { .. } => {
-                refusal(Class::Overloaded { retry_after }).in_doubt(false)
-            }
+            Self::CircuitOpen { .. }
+            | Self::Paused { .. }
+            | Self::AtCapacity { .. }
+            | Self::LimitStoreAway => refusal(Class::Overloaded { retry_after }).in_doubt(false),
             Self::RateLimited { .. } => refusal(Class::Throttled { retry_after }),
             Self::NotReady | Self::RefreshFailed => refusal(Class::Transient),
             Self::WrongResultCount => refusal(Class::Broken),

@@ -23,7 +23,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `redis` | `RedisStore`, for Redis and Valkey |
-//! | `postgres` | `PostgresStore`, and records written inside your own transaction |
+//! | `postgres`, `mysql`, `sqlite` | `PostgresStore`, `MySqlStore` and `SqliteStore`; `SqlStates`; and records and moves inside your own transaction |
 //! | `testing` | the module `testing`, a suite for those who write a store |
 
 mod admission;
@@ -49,6 +49,9 @@ mod redis;
 #[cfg(feature = "http")]
 mod response;
 mod settings;
+#[cfg(feature = "sql")]
+#[cfg_attr(not(any(feature = "mysql", feature = "sqlite")), allow(dead_code))]
+mod sql;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -65,10 +68,16 @@ pub use machine::{MachineError, Move, StateMachine};
 pub use memory::MemoryStore;
 pub use operator::{Inspection, Status};
 #[cfg(feature = "postgres")]
-pub use postgres::{InTransaction, PostgresStore, TransactionClaim};
+pub use postgres::PostgresStore;
 pub use recovery::{Doubt, NoRecovery, Recover, Recovery};
 #[cfg(feature = "redis")]
 pub use redis::{RedisConnectError, RedisStore};
+#[cfg(feature = "mysql")]
+pub use sql::MySqlStore;
+#[cfg(feature = "sqlite")]
+pub use sql::SqliteStore;
+#[cfg(feature = "sql")]
+pub use sql::{Backend, InTransaction, SqlStates, SqlStore, TransactionClaim};
 pub use staunch_store::codec;
 pub use staunch_store::fingerprint::{Fingerprint, Fingerprinter, KeyError, as_set};
 pub use store::{Store, StoreError};

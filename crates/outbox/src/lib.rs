@@ -19,13 +19,15 @@
 //! # Ok(()) }
 //! ```
 
-#![cfg_attr(not(any(feature = "postgres", feature = "sqlite")), allow(dead_code))]
+#![cfg_attr(not(feature = "postgres"), allow(dead_code))]
 
 mod claims;
 mod courier;
 mod cursor;
 mod decide;
 mod delivery;
+#[cfg(feature = "mysql")]
+mod mysql;
 mod outbox;
 mod parked;
 #[cfg(feature = "postgres")]
@@ -37,6 +39,8 @@ mod storage;
 
 pub use courier::Courier;
 pub use delivery::{Delivery, Recovery};
+#[cfg(feature = "mysql")]
+pub use mysql::MIGRATION as MYSQL_MIGRATION;
 pub use outbox::{Enqueue, Outbox};
 pub use parked::{Counts, Parked, Pile};
 #[cfg(feature = "postgres")]

@@ -50,7 +50,7 @@ impl<M: Message, DB: Backend> Outbox<M, DB> {
     /// delivered only if that commits. The transaction must be on the outbox's own database.
     pub fn enqueue<'a>(
         &'a self,
-        transaction: &'a mut impl AnyTransaction<DB>,
+        transaction: &'a mut impl AnyTransaction<Database = DB>,
         message: &'a M,
     ) -> Enqueue<'a, M, DB> {
         Enqueue { outbox: self, transaction, message, order_key: None, delay: Duration::ZERO }
@@ -65,7 +65,7 @@ impl<M: Message, DB: Backend> Outbox<M, DB> {
 #[must_use = "nothing is written until this is awaited"]
 pub struct Enqueue<'a, M, DB: Backend> {
     outbox: &'a Outbox<M, DB>,
-    transaction: &'a mut dyn AnyTransaction<DB>,
+    transaction: &'a mut dyn AnyTransaction<Database = DB>,
     message: &'a M,
     order_key: Option<String>,
     delay: Duration,

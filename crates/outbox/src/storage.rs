@@ -18,7 +18,7 @@ pub(crate) const FORMAT: i32 = 1;
 /// A claim stops at the message that takes it past this many bytes.
 pub(crate) const CLAIM_BYTES: i64 = 4 << 20;
 
-/// A database that can hold an outbox: `sqlx::Postgres` or `sqlx::Sqlite`.
+/// A database that can hold an outbox: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
 pub trait Backend: Database + Open {}
 
 impl<DB: Database + Open> Backend for DB {}
@@ -103,7 +103,6 @@ pub enum Fate {
 pub struct Change {
     pub id: i64,
     /// After a failover, an ID can have passed to another message.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub key: String,
     pub owner: Owner,
     pub fate: Fate,
@@ -141,7 +140,11 @@ pub type ParkedRow = (Row, Option<f64>, Option<String>);
 /// Without `durable`, a change need not outlast a crash of the server.
 #[async_trait]
 pub trait Storage<DB: Database>: Send + Sync {
-    async fn insert(&self, tx: &mut dyn AnyTransaction<DB>, row: NewRow<'_>) -> sqlx::Result<()>;
+    async fn insert(
+        &self,
+        tx: &mut dyn AnyTransaction<Database = DB>,
+        row: NewRow<'_>,
+    ) -> sqlx::Result<()>;
 
     /// Holds the rows that have been due longest.
     async fn claim(&self, claim: &Claim, durable: bool) -> Result<Claimed, StoreError>;
@@ -170,7 +173,7 @@ pub trait Storage<DB: Database>: Send + Sync {
     async fn count(&self) -> Result<Vec<(String, i64, f64)>, StoreError>;
 }
 
-/// Reads a [`Row`] from the first columns of either database's row.
+/// Reads a [`Row`] from the first columns of a row of Postgres or SQLite.
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 macro_rules! read_row {
     ($row:expr) => {

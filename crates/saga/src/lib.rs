@@ -19,7 +19,7 @@
 //! # Ok(()) }
 //! ```
 
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(feature = "sql")]
 pub mod barrier;
 mod builder;
 mod decide;
@@ -34,6 +34,10 @@ mod postgres;
 mod progress;
 mod saga;
 mod shared;
+#[cfg(any(feature = "mysql", feature = "sqlite"))]
+mod sql;
+#[cfg(feature = "sql")]
+mod start_in;
 mod step;
 pub mod store;
 #[cfg(feature = "testing")]
@@ -50,6 +54,14 @@ pub use parked::Parked;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresStore;
 pub use saga::Saga;
+#[cfg(feature = "mysql")]
+pub use sql::MySqlStore;
+#[cfg(any(feature = "mysql", feature = "sqlite"))]
+pub use sql::SqlStore;
+#[cfg(feature = "sqlite")]
+pub use sql::SqliteStore;
+#[cfg(feature = "sql")]
+pub use start_in::Backend;
 pub use staunch_store::due::WorkError as StepError;
 pub use step::Context;
 pub use store::Status;

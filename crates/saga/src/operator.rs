@@ -18,15 +18,14 @@ const LEASE: Duration = Duration::from_secs(30);
 const GIVEN: &str = "an operator gave the last step's output";
 
 /// The parked sagas of one name. It runs no step: the service's workers go on from what it writes.
-#[derive(Debug)]
-pub struct Operator<'a, S> {
+pub struct Operator<'a> {
     name: &'a str,
-    store: &'a S,
+    store: &'a dyn Store,
 }
 
-impl<'a, S: Store> Operator<'a, S> {
+impl<'a> Operator<'a> {
     /// `name` is that of the sagas' definition.
-    pub fn new(name: &'a str, store: &'a S) -> Self {
+    pub fn new(name: &'a str, store: &'a dyn Store) -> Self {
         Self { name, store }
     }
 
@@ -133,4 +132,10 @@ fn waiting(progress: &str) -> Entry<'_> {
 
 fn failed(error: BoxError) -> Error {
     Error::Store(StoreError::backend(error))
+}
+
+impl std::fmt::Debug for Operator<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Operator").finish_non_exhaustive()
+    }
 }

@@ -11,12 +11,12 @@ use staunch_core::{
     deadline::within_current,
     nested::{Ending, OpenTransaction, Sign},
 };
-use staunch_store::background;
+use staunch_store::{background, sqlstate::is_read_only};
 use tokio::{sync::oneshot, task::JoinHandle, time::timeout};
 
 use crate::{
-    Backend, Database, Fault, Transaction, connection::Borrowed, failure, text::Effects,
-    transaction::Hook,
+    Backend, Database, Fault, Transaction, connection::Borrowed, error::leaves_doubt, failure,
+    text::Effects, transaction::Hook,
 };
 
 const HOOK_LIMIT: Duration = Duration::from_secs(30);
@@ -53,7 +53,7 @@ impl<DB: Backend> Transaction<DB> {
                 Some(borrowed) => commit(&database, borrowed).await,
                 None => Ok(()),
             };
-            let in_doubt = result.as_ref().err().and_then(Fault::of) == Some(Fault::Uncertain);
+            let in_doubt = result.as_ref().is_err_and(leaves_doubt);
             let committed = result.is_ok();
             database.report(match (committed, in_doubt) {
                 (true, _) => "committed",
@@ -120,14 +120,22 @@ async fn commit<DB: Backend>(
     database: &Database<DB>,
     mut borrowed: Borrowed<DB>,
 ) -> sqlx::Result<()> {
-    let receipt = borrowed.receipt.take();
+    let server = &database.primary;
+    if let Some(marks) = borrowed.marks.as_ref().filter(|_| borrowed.has_written) {
+        server.purger.keep_running(|| DB::purge_marks(server.connections.clone(), marks.clone()));
+    }
     let limit = if DB::IS_EMBEDDED { Duration::MAX } else { database.commit_timeout };
-    match timeout(limit, borrowed.commit()).await {
+    let reply = timeout(limit, borrowed.commit()).await;
+    let receipt = borrowed.receipt.take();
+    match reply {
         Ok(Ok(())) => {
             borrowed.release();
             return Ok(());
         }
         Ok(Err(error)) if matches!(failure(&error).class, Class::Conflict | Class::Permanent) => {
+            if is_read_only(&error) {
+                borrowed.held().leave_server();
+            }
             return Err(error);
         }
         // Closing frees a place in the pool to ask from, and ends a transaction that never saw COMMIT.
@@ -136,7 +144,6 @@ async fn commit<DB: Backend>(
     let committed = match &receipt {
         _ if database.mode.read_only => Some(false),
         Some(receipt) => {
-            let server = &database.primary;
             let ask = || async {
                 let answer = timeout(limit, DB::committed(&server.connections, receipt)).await;
                 answer.unwrap_or(Err(sqlx::Error::PoolTimedOut))

@@ -1,6 +1,6 @@
 //! Borrowing a connection, and giving it back clean or not at all.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use sqlx::{AssertSqlSafe, Connection, Executor, SqlSafeStr};
 use sqlx_core::transaction::TransactionManager;
@@ -13,24 +13,21 @@ use staunch_store::{HeldConnection, background};
 use tokio::time::timeout;
 
 use crate::{
-    Backend, Database, Isolation,
-    backend::{Mode, Receipt},
-    database::Server,
-    limit::StatementLimit,
-    replica,
+    Backend, Database, Isolation, backend::Mode, database::Server, limit::StatementLimit, replica,
     text::Effects,
 };
-
-/// How long a rollback may take before its connection is closed instead.
-const CLEAN_UP: Duration = Duration::from_secs(2);
 
 /// A connection inside a transaction. Dropping it rolls back in the background.
 pub(crate) struct Borrowed<DB: Backend> {
     dirty: Dirty<DB>,
     pub limit: StatementLimit,
-    pub receipt: Option<Receipt>,
-    /// How deep sqlx takes the transaction to be. Its own BEGIN gives no rows, so a transaction that
-    /// got its receipt with its BEGIN is unknown to sqlx until its connection is lent.
+    pub receipt: Option<DB::Receipt>,
+    /// The table in which it can leave a mark.
+    pub marks: Option<Arc<str>>,
+    /// Whether a statement's own words say that it may have written.
+    pub has_written: bool,
+    /// How deep sqlx takes the transaction to be. One that began by hand is unknown to sqlx until its
+    /// connection is lent.
     depth: usize,
     /// A call through the replica's breaker, which the first statement finishes.
     pub permit: Option<Permit>,
@@ -66,25 +63,35 @@ impl<DB: Backend> Borrowed<DB> {
         mode: Mode,
         first: Effects,
     ) -> sqlx::Result<(Self, View)> {
-        // A write gets an ID anyway, so asking for it now saves a round trip at the commit.
-        let by_hand = DB::GIVES_RECEIPTS && first.begins_with_write && !mode.read_only;
+        let by_hand = DB::begins_by_hand(first.begins_with_write && !mode.read_only);
         let (silence, reset) =
             (connection.silence(), DB::AFTER_READ_ONLY.filter(|_| mode.read_only));
         let dirty = Dirty { connection: Some(connection), began_by_hand: by_hand, reset };
         let (limit, depth) = (StatementLimit::new(None), usize::from(!by_hand));
-        let mut this = Self { dirty, limit, receipt: None, depth, permit: None };
+        let mut this = Self {
+            dirty,
+            limit,
+            receipt: None,
+            marks: None,
+            has_written: false,
+            depth,
+            permit: None,
+        };
         let begin = async {
             // Not `get_or_try_init`, under which one stalled connection would hold up all the others.
             let defaults = match server.defaults.get() {
-                Some(known) => *known,
-                None => DB::defaults(this.get()).await?,
+                Some(known) => known,
+                None => {
+                    let learnt = DB::defaults(this.get(), server.is_replica).await?;
+                    server.defaults.get_or_init(|| learnt)
+                }
             };
-            let _ = server.defaults.set(defaults);
+            this.marks = defaults.marks.clone().filter(|_| !mode.read_only);
             this.limit = StatementLimit::new(defaults.limit);
             let mut sql = DB::begin(mode, defaults);
             sql.extend(this.new_limit().map(|limit| format!("; {limit}")));
             if by_hand {
-                this.receipt = DB::begin_with_receipt(this.get(), sql).await?;
+                this.receipt = DB::begin_by_hand(this.held(), sql).await?;
             } else {
                 DB::TransactionManager::begin(this.get(), Some(AssertSqlSafe(sql).into_sql_str()))
                     .await?;
@@ -121,15 +128,23 @@ impl<DB: Backend> Borrowed<DB> {
 
     /// The SQL that brings the server's limit in line with the current deadline, if it has drifted.
     pub fn new_limit(&mut self) -> Option<String> {
-        self.limit.update(Deadline::current().remaining().filter(|_| !DB::IS_EMBEDDED))
+        self.limit.update(Deadline::current().remaining().filter(|_| DB::LIMITS_STATEMENTS))
     }
 
     /// Makes sure that sqlx knows of the transaction, so that one nested in it is a savepoint.
     pub async fn prepare_to_lend(&mut self) -> sqlx::Result<()> {
         if std::mem::replace(&mut self.depth, 1) == 0 {
-            self.ask(|it| DB::TransactionManager::begin(it, Some("SELECT".into_sql_str()))).await?;
+            self.ask(|it| DB::TransactionManager::begin(it, Some(DB::NOTHING.into_sql_str())))
+                .await?;
         }
         Ok(())
+    }
+
+    /// Prepares for statements that are not seen.
+    pub async fn guard(&mut self) -> sqlx::Result<()> {
+        let Some(sql) = DB::guard(self.marks.as_deref()) else { return Ok(()) };
+        self.dirty.reset = DB::AFTER_GUARD;
+        self.send(sql).await
     }
 
     /// Whether sqlx has this transaction, and no other, open. A nested sqlx transaction that is
@@ -145,7 +160,13 @@ impl<DB: Backend> Borrowed<DB> {
         }
     }
 
+    /// Commits. If that gives it a receipt, it has that before anything is sent.
     pub async fn commit(&mut self) -> sqlx::Result<()> {
+        if let Some((sql, receipt)) = DB::commit(self.marks.clone().filter(|_| self.has_written)) {
+            self.receipt = receipt;
+            let committed = DB::executor(self.get()).execute(AssertSqlSafe(sql)).await;
+            return committed.map(drop).map_err(DB::commit_failed);
+        }
         match self.depth {
             0 => DB::executor(self.get()).execute("COMMIT").await.map(drop),
             _ => DB::TransactionManager::commit(self.get()).await,
@@ -208,9 +229,9 @@ impl<DB: Backend> Dirty<DB> {
             if let Some(reset) = self.reset {
                 DB::executor(connection).execute(reset).await?;
             }
-            Ok::<_, sqlx::Error>(())
+            DB::confirm_in_step(connection).await
         };
-        match timeout(if DB::IS_EMBEDDED { Duration::MAX } else { CLEAN_UP }, cleaning).await {
+        match timeout(DB::CLEAN_UP, cleaning).await {
             Ok(Ok(())) => self.connection = None,
             Ok(Err(_)) => {}
             Err(_) => self.connection.take().into_iter().for_each(HeldConnection::abandon),

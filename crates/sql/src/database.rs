@@ -9,7 +9,7 @@ use std::{
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
 use staunch_core::events::{Emitter, Event, Part, What};
-use staunch_store::{Backlog, Connections};
+use staunch_store::{Backlog, Connections, background::Daemon};
 
 use crate::{
     Backend, Transaction,
@@ -45,14 +45,18 @@ pub(crate) struct Server<DB: Backend> {
     pub defaults: OnceLock<Defaults>,
     /// The questions about commits whose replies were lost.
     pub lost_commits: Backlog,
+    pub purger: Daemon,
+    pub is_replica: bool,
 }
 
 impl<DB: Backend> Server<DB> {
-    fn new(pool: Pool<DB>) -> Arc<Self> {
+    fn new(pool: Pool<DB>, is_replica: bool) -> Arc<Self> {
         Arc::new(Self {
             connections: DB::connections(pool),
             defaults: OnceLock::new(),
             lost_commits: Backlog::default(),
+            purger: Daemon::default(),
+            is_replica,
         })
     }
 }
@@ -61,7 +65,7 @@ impl<DB: Backend> Database<DB> {
     /// Begins transactions on `pool`, read-write and at the server's default isolation.
     pub fn new(pool: Pool<DB>) -> Self {
         Self {
-            primary: Server::new(pool),
+            primary: Server::new(pool, false),
             replica: None,
             mode: Mode::default(),
             timeout: None,
@@ -83,7 +87,7 @@ impl<DB: Backend> Database<DB> {
     /// As [`replica`](Self::replica), with a breaker of your own.
     #[must_use]
     pub fn replica_behind(self, replica: Pool<DB>, circuit: Circuit) -> Self {
-        Self { replica: Some((Server::new(replica), circuit)), ..self }
+        Self { replica: Some((Server::new(replica, true), circuit)), ..self }
     }
 
     /// Its name in events, in place of `sql`.

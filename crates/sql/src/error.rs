@@ -8,6 +8,11 @@ pub(crate) fn failure_before_commit(error: &sqlx::Error) -> Failure {
     failure(error).in_doubt(false)
 }
 
+/// Whether a commit that ended in `error` may have taken effect.
+pub(crate) fn leaves_doubt(error: &sqlx::Error) -> bool {
+    matches!(Fault::of(error), Some(Fault::Uncertain | Fault::Ended))
+}
+
 pub(crate) fn stopped(stop: Stop) -> sqlx::Error {
     Fault::Stopped(stop).into()
 }

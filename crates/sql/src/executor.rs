@@ -26,7 +26,7 @@ impl<DB: Backend> Statement<DB> {
     fn of<'q>(mut query: impl Execute<'q, DB>) -> (Self, Effects) {
         let (prepared, persistent) = (query.statement().cloned(), query.persistent());
         let (arguments, sql) = (query.take_arguments(), query.sql());
-        let effects = Effects::of(sql.as_str());
+        let effects = Effects::of(sql.as_str(), DB::SYNTAX);
         (Self { sql, prepared, arguments, persistent }, effects)
     }
 }
@@ -170,7 +170,9 @@ macro_rules! executor {
             }
         }
 
-        impl<DB: Backend> AnyTransaction<DB> for $type {
+        impl<DB: Backend> AnyTransaction for $type {
+            type Database = DB;
+
             fn rows<'a>(&'a mut self, query: Query<'a, DB, DB::Arguments>) -> Rows<'a, DB> {
                 let rows =
                     self.steps(Statement::of(query)).try_filter_map(|it| ready(Ok(it.right())));

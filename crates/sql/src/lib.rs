@@ -29,7 +29,7 @@ mod database;
 mod error;
 mod executor;
 mod limit;
-#[cfg(all(feature = "idempotency", feature = "postgres"))]
+#[cfg(feature = "idempotency")]
 mod once;
 mod replica;
 mod run;
@@ -38,6 +38,8 @@ mod text;
 mod transaction;
 
 pub use backend::Backend;
+#[cfg(feature = "mysql")]
+pub use backend::mysql::MIGRATION as MYSQL_MIGRATION;
 pub use database::{Database, Isolation};
 pub use error::{Errors, Fault, failure};
 pub use run::Lent;

@@ -2,12 +2,11 @@
 
 use std::sync::Mutex;
 
-use sqlx::Postgres;
 use staunch_core::Error;
 use staunch_idempotency::{self as idempotency, Idempotency, InTransaction, Key, Outcome};
 use staunch_policy::Policy;
 
-use crate::{Database, Lent, run::still_in_use};
+use crate::{Backend, Database, Lent, run::still_in_use};
 
 enum Failed<E> {
     Work(E),
@@ -20,11 +19,11 @@ impl<E: From<sqlx::Error>> From<sqlx::Error> for Failed<E> {
     }
 }
 
-impl Database<Postgres> {
+impl<DB: Backend + idempotency::Backend> Database<DB> {
     /// As [`run`](Self::run), with the record of `key` in the same transaction. So `work` commits
     /// exactly once, however often this is called, and duplicates get its result.
     ///
-    /// `records` needs a `PostgresStore` on this database. A commit whose outcome is unknown is
+    /// `records` needs a store on this database. A commit whose outcome is unknown is
     /// retried too, since the record tells whether it took effect.
     ///
     /// # Errors
@@ -35,7 +34,7 @@ impl Database<Postgres> {
         policy: &Policy,
         records: &Idempotency,
         key: &Key,
-        work: impl FnMut(Lent<Postgres>) -> Fut + Send,
+        work: impl FnMut(Lent<DB>) -> Fut + Send,
     ) -> Result<Outcome<T>, Error<E>>
     where
         Fut: Future<Output = Result<T, E>> + Send,
@@ -44,7 +43,7 @@ impl Database<Postgres> {
     {
         // No two attempts overlap, but the compiler cannot know that.
         let work = &Mutex::new(work);
-        let attempt = |mut tx: Lent<Postgres>| async move {
+        let attempt = |mut tx: Lent<DB>| async move {
             let claim = match records.claim_in(&mut tx, key).await.map_err(Failed::Key)? {
                 InTransaction::Replayed(value) => return Ok(Outcome::replayed(value)),
                 InTransaction::First(claim) => claim,

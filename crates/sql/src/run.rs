@@ -5,11 +5,13 @@ use std::{
     sync::Arc,
 };
 
+use futures_util::FutureExt;
 use staunch_core::{Class, Classifier, Error, Failure, NestedCalls, Stop, nested::Load};
 use staunch_policy::Policy;
+use staunch_store::sqlstate::is_read_only;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::{Backend, Database, Fault, Transaction, commit::Hooks, failure};
+use crate::{Backend, Database, Transaction, commit::Hooks, error::leaves_doubt, failure};
 
 /// The transaction of one attempt of [`Database::run`], which will commit it. `&mut tx` is a sqlx
 /// executor, and it has the methods of [`Transaction`].
@@ -60,8 +62,8 @@ impl<DB: Backend> Database<DB> {
             let mut in_doubt = false;
             let attempting = async {
                 loop {
-                    // Without a box, callers' futures can nest past the compiler's limit.
-                    let attempt = Box::pin(self.attempt(&mut work, &mut in_doubt));
+                    // Unless its type is erased, callers' futures can nest past the compiler's limit.
+                    let attempt = self.attempt(&mut work, &mut in_doubt).boxed();
                     match attempts.run(attempt).await {
                         ControlFlow::Break(outcome) => break outcome,
                         ControlFlow::Continue(rest) => attempts = rest,
@@ -110,10 +112,9 @@ impl<DB: Backend> Database<DB> {
             (Ok(_), Err(_)) => return Err((still_in_use().into(), permanent)),
             (Err(error), Err(_)) => return Err((error, permanent)),
             (Err(error), Ok(mut tx)) => {
-                // If the server cannot say, the transaction is taken to be whole.
                 let _ = tx.deadline.clone().run(tx.check()).await;
                 let unused = (!tx.has_begun()).then(|| permanent.local());
-                let cause = tx.cause.or(of_shared_load).filter(|_| !tx.ended);
+                let cause = tx.cause.or(of_shared_load).filter(|_| !tx.may_have_ended());
                 return Err((error, cause.or(unused).unwrap_or(permanent)));
             }
         };
@@ -123,11 +124,14 @@ impl<DB: Backend> Database<DB> {
         }
         let begun = tx.has_begun();
         let sent = tx.send_commit().await;
-        let sent = sent.map_err(|error| (error.into(), tx.cause.unwrap_or(permanent)))?;
+        let cause = tx.cause.filter(|_| !tx.may_have_ended());
+        let sent = sent.map_err(|error| (error.into(), cause.unwrap_or(permanent)))?;
         let was_in_doubt = std::mem::replace(doubt.in_doubt, true);
         let hooks = sent.outcome().await.map_err(|error| {
-            *doubt.in_doubt = was_in_doubt || Fault::of(&error) == Some(Fault::Uncertain);
-            let failure = failure(&error);
+            *doubt.in_doubt = was_in_doubt || leaves_doubt(&error);
+            // A new connection may find the successor of a primary that has been demoted.
+            let failure =
+                if is_read_only(&error) { Class::Transient.into() } else { failure(&error) };
             (error.into(), failure)
         })?;
         Ok(Committed { value, hooks, begun })
@@ -148,7 +152,7 @@ struct DoubtIfEnded<'a, DB: Backend> {
 
 impl<DB: Backend> Drop for DoubtIfEnded<'_, DB> {
     fn drop(&mut self) {
-        *self.in_doubt |= self.home.try_lock().is_ok_and(|tx| tx.ended);
+        *self.in_doubt |= self.home.try_lock().is_ok_and(|tx| tx.may_have_ended());
     }
 }
 
@@ -174,7 +178,7 @@ impl<T, E> Classifier<Committed<T>, (E, Failure)> for AsFound {
 
 impl<DB: Backend> Lent<DB> {
     /// Where the transaction is once this has been dropped.
-    #[cfg(all(feature = "idempotency", feature = "postgres"))]
+    #[cfg(feature = "idempotency")]
     pub(crate) fn home(&self) -> Arc<Mutex<Transaction<DB>>> {
         OwnedMutexGuard::mutex(&self.0).clone()
     }

@@ -9,7 +9,10 @@ use staunch_core::{
     deadline::within_current,
     nested::{Ending, Load, OpenTransaction, SideWork},
 };
-use staunch_store::{background, sqlstate::is_read_only};
+use staunch_store::{
+    background,
+    sqlstate::{has_code, is_read_only},
+};
 
 use crate::{
     Backend, Database, Fault,
@@ -41,6 +44,8 @@ pub struct Transaction<DB: Backend> {
     pub(crate) ended: bool,
     /// Whether something has run that only the server can tell of, as on a connection that was lent.
     needs_check: bool,
+    /// Whether the server has answered that it has rolled the whole transaction back.
+    met_deadlock: bool,
     /// Whether its isolation level is the one that it asked for, or has been read from the server.
     knows_isolation: bool,
     made_in: SideWork,
@@ -60,6 +65,8 @@ pub(crate) struct Hook {
 }
 
 impl<DB: Backend> Transaction<DB> {
+    const IS_GUARDED: bool = DB::AFTER_GUARD.is_some();
+
     pub(crate) fn new(database: Database<DB>) -> Self {
         Self {
             deadline: database.timeout.map_or_else(Deadline::never, Deadline::after),
@@ -72,6 +79,7 @@ impl<DB: Backend> Transaction<DB> {
             open: None,
             ended: false,
             needs_check: false,
+            met_deadlock: false,
             open_claims: 0,
             savepoints: 0,
             rewind: None,
@@ -123,6 +131,7 @@ impl<DB: Backend> Transaction<DB> {
         if Fault::of(&error) != Some(Fault::Aborted) {
             self.cause = Some(failure_before_commit(&error));
         }
+        self.met_deadlock |= has_code(&error, "40001");
         if is_read_only(&error) && !self.database.mode.read_only {
             // The primary has been demoted, and a new connection may find its successor.
             self.borrowed.iter_mut().for_each(|it| it.held().leave_server());
@@ -170,12 +179,11 @@ impl<DB: Backend> Transaction<DB> {
     pub(crate) async fn ready(&mut self, next: Effects) -> sqlx::Result<&mut Borrowed<DB>> {
         self.made_in.end_any_other().await;
         let mut aborted = replace(&mut self.aborted, true);
-        if !self.ended
-            && let (Some(savepoint), Some(borrowed)) = (self.rewind.take(), &mut self.borrowed)
-        {
-            borrowed.limit.forget();
-            let name = format!("SAVEPOINT staunch_{savepoint}");
-            borrowed.send(format!("ROLLBACK TO {name}; RELEASE {name}")).await?;
+        // A rewind would take the guard with it.
+        if Self::IS_GUARDED {
+            self.check().await?;
+        }
+        if !self.ended && self.rewind_if_due().await? {
             aborted = false;
         }
         aborted |= self.borrowed.as_mut().is_some_and(|borrowed| !borrowed.is_intact());
@@ -186,6 +194,8 @@ impl<DB: Backend> Transaction<DB> {
             return Err(Fault::Ended.into());
         } else if aborted {
             return Err(Fault::Aborted.into());
+        } else if next.commits_implicitly {
+            return Err(Fault::WouldCommit.into());
         }
         let borrowed = match &mut self.borrowed {
             Some(borrowed) => {
@@ -200,7 +210,11 @@ impl<DB: Backend> Transaction<DB> {
                 none.insert(borrowed)
             }
         };
-        (self.ended, self.needs_check) = (next.ends_transaction, next.may_set_limit);
+        if next.needs_check {
+            borrowed.guard().await?;
+        }
+        borrowed.has_written |= next.may_write;
+        (self.ended, self.needs_check) = (next.ends_transaction, next.needs_check);
         if let Some(open) = &mut self.open {
             // The session's default may have changed since it was read.
             let must_ask = open.is_older_than_load() && !replace(&mut self.knows_isolation, true);
@@ -216,16 +230,49 @@ impl<DB: Backend> Transaction<DB> {
         Ok(borrowed)
     }
 
+    /// Goes back to the savepoint that was left last, if there is one.
+    async fn rewind_if_due(&mut self) -> sqlx::Result<bool> {
+        let (Some(savepoint), Some(borrowed)) = (self.rewind.take(), &mut self.borrowed) else {
+            return Ok(false);
+        };
+        borrowed.limit.forget();
+        let name = format!("SAVEPOINT staunch_{savepoint}");
+        match borrowed.send(format!("ROLLBACK TO {name}; RELEASE {name}")).await {
+            // A deadlock has taken the whole transaction, so no earlier savepoint can help.
+            Err(_) if Self::IS_GUARDED => {
+                self.borrowed = None;
+                Err(Fault::Aborted.into())
+            }
+            rewound => rewound.map(|()| true),
+        }
+    }
+
     /// Asks the server what the statements that were not seen have done, if there were any.
     pub(crate) async fn check(&mut self) -> sqlx::Result<()> {
-        if let (true, false, Some(borrowed)) = (self.needs_check, self.ended, &mut self.borrowed) {
-            match borrowed.ask(DB::check).await? {
-                Checked::Ended => self.ended = true,
-                Checked::Open(limit) => borrowed.limit.found(limit),
+        let (true, false, Some(borrowed)) = (self.needs_check, self.ended, &mut self.borrowed)
+        else {
+            return Ok(());
+        };
+        let marks = borrowed.marks.clone();
+        match borrowed.ask(|connection| DB::check(connection, marks)).await {
+            Ok(Checked::Open(limit)) => borrowed.limit.found(limit),
+            Ok(Checked::RolledBack) if self.met_deadlock => {
+                (self.needs_check, self.cause) = (false, Some(Class::Conflict.into()));
+                return Err(Fault::Aborted.into());
             }
-            self.needs_check = false;
+            Ok(Checked::RolledBack | Checked::Ended) => self.ended = true,
+            // The guard may have gone by now, so it is no use asking again.
+            Err(_) if Self::IS_GUARDED => self.ended = true,
+            Err(error) => return Err(error),
         }
+        self.needs_check = false;
         Ok(())
+    }
+
+    /// Whether part of it may have been committed. Only where guards are needed does a statement
+    /// that was not seen count as that until the server says otherwise.
+    pub(crate) fn may_have_ended(&self) -> bool {
+        self.ended || (self.needs_check && Self::IS_GUARDED)
     }
 
     /// A cache may share what its loader has read only if the transaction has not written.

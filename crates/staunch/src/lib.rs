@@ -34,7 +34,7 @@
 //! | `lock`, `cache` | A fenced lock and a two-tier cache |
 //! | `sql`, `saga` | Lazy and retried transactions on sqlx, and sagas |
 //! | `outbox` | Messages that are written in a transaction, and delivered once it commits |
-//! | `redis`, `postgres`, `sqlite` | Those stores, for each part that is on. `redis` also lets processes share limits |
+//! | `redis`, `postgres`, `mysql`, `sqlite` | Those stores, for each part that is on. `redis` also lets processes share limits |
 //! | `postgres-changes` | Invalidation of the cache from Postgres's log |
 //! | `config` | Policies from files |
 //! | `metrics` | Counters for the `metrics` crate |

@@ -30,9 +30,14 @@ where
     TASKS.spawn_on(work.in_current_span(), runtime)
 }
 
+/// [`shutdown`] waits until this is dropped.
+pub fn unfinished_work() -> impl Send + Sync + 'static {
+    TASKS.token()
+}
+
 /// Waits for all that staunch is doing in the background in this process: detached work, results
-/// still to be recorded, releases, invalidations, commits and their hooks, sagas and deliveries.
-/// The workers of sagas and outboxes stop, so that they take no work which the exit would cut off.
+/// still to be recorded, releases, settled costs, invalidations, commits and their hooks, sagas and
+/// deliveries. The workers of sagas and outboxes stop, so that they take no work which the exit would cut off.
 ///
 /// Call it once your server has stopped taking requests, before `main` returns. With a store down
 /// it can take many minutes, so put a timeout around it.

@@ -4,9 +4,12 @@
 
 pub mod background;
 mod backlog;
+#[cfg(feature = "sql")]
+pub mod batch;
 #[cfg(feature = "values")]
 pub mod codec;
 #[cfg(feature = "sql")]
+#[cfg_attr(not(all(feature = "mysql", feature = "postgres")), allow(dead_code))]
 mod connections;
 #[cfg(feature = "due")]
 pub mod due;
@@ -14,6 +17,8 @@ mod error;
 #[cfg(feature = "values")]
 pub mod fingerprint;
 pub mod lease;
+#[cfg(feature = "sql")]
+pub mod portable;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 #[cfg(feature = "sql")]
@@ -28,7 +33,7 @@ pub mod watch;
 
 pub use backlog::Backlog;
 #[cfg(feature = "sql")]
-pub use connections::{Connections, HeldConnection, SilenceWatch};
+pub use connections::{Connections, HeldConnection, MySqlSession, SilenceWatch};
 pub use error::StoreError;
 #[cfg(feature = "sql")]
 pub use transaction::{AnyTransaction, Rows};

@@ -5,15 +5,20 @@ use std::{pin::Pin, sync::Arc};
 use sqlx::{Database, pool::PoolConnection, query::Query};
 use tokio::sync::Notify;
 
+type QueryOn<'a, DB> = Query<'a, DB, <DB as Database>::Arguments>;
+
 /// The rows of a statement, to come.
 pub type Rows<'a, DB> =
     Pin<Box<dyn Future<Output = sqlx::Result<Vec<<DB as Database>::Row>>> + Send + 'a>>;
 
 /// A transaction that staunch can write its own rows in: one of `staunch::sql`, one of sqlx, or a
 /// connection that is inside one.
-pub trait AnyTransaction<DB: Database>: Send {
+pub trait AnyTransaction: Send {
+    /// The kind of database, such as `sqlx::Postgres`.
+    type Database: Database;
+
     /// Runs one statement.
-    fn rows<'a>(&'a mut self, query: Query<'a, DB, DB::Arguments>) -> Rows<'a, DB>;
+    fn rows<'a>(&'a mut self, query: QueryOn<'a, Self::Database>) -> Rows<'a, Self::Database>;
 
     /// Says that an idempotency claim has been made, or else completed. A transaction that can
     /// refuse to commit in between does so.
@@ -26,30 +31,34 @@ pub trait AnyTransaction<DB: Database>: Send {
     }
 }
 
-#[cfg(feature = "postgres")]
-impl AnyTransaction<sqlx::Postgres> for sqlx::PgConnection {
-    fn rows<'a>(&'a mut self, query: crate::postgres::Query<'a>) -> Rows<'a, sqlx::Postgres> {
-        Box::pin(query.fetch_all(self))
-    }
+macro_rules! connections {
+    ($($feature:literal: $connection:ident of $database:ident),*) => {$(
+        #[cfg(feature = $feature)]
+        impl AnyTransaction for sqlx::$connection {
+            type Database = sqlx::$database;
+
+            fn rows<'a>(&'a mut self, query: QueryOn<'a, Self::Database>) -> Rows<'a, Self::Database> {
+                Box::pin(query.fetch_all(self))
+            }
+        }
+    )*};
 }
 
-#[cfg(feature = "sqlite")]
-impl AnyTransaction<sqlx::Sqlite> for sqlx::SqliteConnection {
-    fn rows<'a>(
-        &'a mut self,
-        query: Query<'a, sqlx::Sqlite, sqlx::sqlite::SqliteArguments>,
-    ) -> Rows<'a, sqlx::Sqlite> {
-        Box::pin(query.fetch_all(self))
-    }
+connections! {
+    "mysql": MySqlConnection of MySql,
+    "postgres": PgConnection of Postgres,
+    "sqlite": SqliteConnection of Sqlite
 }
 
 macro_rules! by_deref {
     ($([$($generics:tt)*] $type:ty => $target:ty;)*) => {$(
-        impl<DB: Database, $($generics)*> AnyTransaction<DB> for $type
+        impl<DB: Database, $($generics)*> AnyTransaction for $type
         where
-            $target: AnyTransaction<DB>,
+            $target: AnyTransaction<Database = DB>,
         {
-            fn rows<'a>(&'a mut self, query: Query<'a, DB, DB::Arguments>) -> Rows<'a, DB> {
+            type Database = DB;
+
+            fn rows<'a>(&'a mut self, query: QueryOn<'a, DB>) -> Rows<'a, DB> {
                 (**self).rows(query)
             }
 

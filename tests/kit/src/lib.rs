@@ -5,6 +5,7 @@
 //! why.
 
 mod cluster;
+mod mysql;
 mod port;
 mod postgres;
 mod process;
@@ -16,6 +17,7 @@ pub mod worker;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use mysql::{Flavor, MySql, MySqlDatabase};
 pub use postgres::{PgBouncer, Postgres};
 pub use proxy::Proxy;
 pub use redis_server::{RedisConfig, RedisServer, valkey_is_left_out};

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use redis::Script;
 use redis::aio::ConnectionLike;
 use sha2::{Digest, Sha256};
-use sqlx::PgPool;
+use sqlx::{MySqlPool, PgPool};
 
 use crate::stores::{Charger, Receipt, Request};
 
@@ -99,6 +99,34 @@ impl Charger for OnPostgres {
             .execute(&self.0)
             .await
             .unwrap();
+        (receipt, false)
+    }
+}
+
+#[derive(Clone)]
+pub struct OnMySql(pub MySqlPool);
+
+impl OnMySql {
+    pub const TABLE: &str = "CREATE TABLE obvious (id varbinary(255) PRIMARY KEY, owner binary(16),
+        fingerprint binary(32), result longblob, expires datetime, INDEX (expires))";
+}
+
+impl Charger for OnMySql {
+    async fn charge(&mut self, id: String, request: &Request, size: usize) -> (Receipt, bool) {
+        let (owner, fingerprint) = (rand::random::<u128>().to_le_bytes(), fingerprint(request));
+        let claim = "INSERT IGNORE INTO obvious VALUES (?, ?, ?, NULL, now() + INTERVAL 1 DAY)";
+        let claim = sqlx::query(claim).bind(&id).bind(&owner[..]).bind(&fingerprint[..]);
+        if claim.execute(&self.0).await.unwrap().rows_affected() == 0 {
+            let read = sqlx::query_as("SELECT fingerprint, result FROM obvious WHERE id = ?");
+            let (first, result): (Vec<u8>, Vec<u8>) =
+                read.bind(&id).fetch_one(&self.0).await.unwrap();
+            assert_eq!(first, fingerprint);
+            return (serde_json::from_slice(&result).unwrap(), true);
+        }
+        let receipt = Receipt::of(size);
+        let complete = "UPDATE obvious SET result = ?, expires = now() + INTERVAL 1 DAY WHERE id = ? AND owner = ?";
+        let complete = sqlx::query(complete).bind(serde_json::to_vec(&receipt).unwrap());
+        complete.bind(&id).bind(&owner[..]).execute(&self.0).await.unwrap();
         (receipt, false)
     }
 }

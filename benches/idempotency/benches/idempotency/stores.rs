@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use benchkit::{Contender, Table};
 use serde::{Deserialize, Serialize};
-use sqlx::PgPool;
-use staunch_idempotency::{Idempotency, Key, MemoryStore, PostgresStore, RedisStore};
-use testkit::{Cluster, Postgres, RedisConfig, RedisServer};
+use sqlx::{MySqlPool, PgPool};
+use staunch_idempotency::{Idempotency, Key, MemoryStore, MySqlStore, PostgresStore, RedisStore};
+use testkit::{Cluster, Flavor, MySql, Postgres, RedisConfig, RedisServer};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
-use crate::obvious::{InMemory, OnPostgres, OnRedis};
+use crate::obvious::{InMemory, OnMySql, OnPostgres, OnRedis};
 
 #[derive(Serialize)]
 pub struct Request {
@@ -251,6 +251,30 @@ fn on_postgres(runtime: &Runtime) {
     runtime.block_on(pool.close());
 }
 
+fn on_mysql(runtime: &Runtime, flavor: Flavor) {
+    let mut table = Table::new(format!("Idempotency on {flavor:?}"));
+    let loads = [
+        (first(100, 256, 5000), Some(3.0)),
+        (replay(100, 256, 5000), None),
+        (first(10_000, 256, 1024), None),
+        (first(100, 8, 1024), None),
+        (first(100, 1, 300), None),
+    ];
+    if !loads.iter().any(|(load, _)| table.wants(&load.name())) {
+        return;
+    }
+    let server =
+        runtime.block_on(MySql::start_with(flavor, &["--innodb-flush-log-at-trx-commit=1"]));
+    let pool = runtime.block_on(MySqlPool::connect(&server.url())).unwrap();
+    let execute =
+        |sql: &'static str| _ = runtime.block_on(sqlx::raw_sql(sql).execute(&pool)).unwrap();
+    execute(OnMySql::TABLE);
+    let ours = Idempotency::new("charge", runtime.block_on(MySqlStore::new(pool.clone())).unwrap());
+    let empty = || execute("TRUNCATE staunch_idempotency; TRUNCATE obvious");
+    compare(&mut table, runtime, (&ours, &OnMySql(pool.clone())), &empty, &loads);
+    runtime.block_on(pool.close());
+}
+
 /// This process's resident bytes, on systems that have `ps`.
 fn resident() -> u64 {
     let ps = std::process::Command::new("ps")
@@ -300,5 +324,6 @@ pub fn run() {
     on_redis(&runtime);
     on_cluster(&runtime);
     on_postgres(&runtime);
+    Flavor::ALL.into_iter().for_each(|flavor| on_mysql(&runtime, flavor));
     in_memory(&runtime);
 }

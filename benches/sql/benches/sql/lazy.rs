@@ -6,14 +6,12 @@ use std::{
 };
 
 use benchkit::{Contender, Table};
-use sqlx::{postgres::PgPoolOptions, query, raw_sql};
-use staunch_sql::Database;
+use sqlx::{AssertSqlSafe, Encode, Executor, IntoArguments, Type, pool::PoolOptions, query};
+use staunch_sql::{Backend, Database};
 use tokio::runtime::Runtime;
 
 use crate::{share, time};
 
-const READ: &str = "SELECT price FROM products WHERE id = $1";
-const WRITE: &str = "UPDATE products SET price = price + 1 WHERE id = $1";
 static BORROWS: AtomicU64 = AtomicU64::new(0);
 
 async fn is_cached(number: u64, hit_rate: u64, look_up: Duration) -> bool {
@@ -24,18 +22,26 @@ async fn is_cached(number: u64, hit_rate: u64, look_up: Duration) -> bool {
     number * 37 % 100 < hit_rate
 }
 
-pub fn run(runtime: &Runtime, url: &str) {
-    let options = PgPoolOptions::new().max_connections(10).before_acquire(|_, _| {
+/// `read` and `write` each take a product's ID.
+pub fn run<DB>(runtime: &Runtime, url: &str, title: &str, [read, write]: &'static [&'static str; 2])
+where
+    DB: Backend<Arguments: IntoArguments<DB>>,
+    i64: for<'q> Encode<'q, DB> + Type<DB>,
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+{
+    let options = PoolOptions::<DB>::new().max_connections(10).before_acquire(|_, _| {
         BORROWS.fetch_add(1, Relaxed);
         Box::pin(async { Ok(true) })
     });
     let pool = share(options.connect_lazy(url).unwrap());
-    let create = "CREATE TABLE products (id bigint PRIMARY KEY, price bigint);
-        INSERT INTO products SELECT id, id FROM generate_series(0, 9999) id";
-    runtime.block_on(raw_sql(create).execute(pool)).unwrap();
+    let rows = Vec::from_iter((0..10_000).map(|id| format!("({id}, {id})"))).join(",");
+    let create = format!(
+        "CREATE TABLE products (id bigint PRIMARY KEY, price bigint); INSERT INTO products VALUES {rows}"
+    );
+    runtime.block_on(pool.execute(AssertSqlSafe(create))).unwrap();
     let db = share(Database::new(pool.clone()));
 
-    let mut table = Table::new("Lazy transactions");
+    let mut table = Table::new(format!("Lazy transactions on {title}"));
     let (slow, none) = (Duration::from_millis(2), Duration::ZERO);
     for (name, callers, hit_rate, look_up, target) in [
         ("0% hits", 500, 0, slow, Some(1.0)),
@@ -48,14 +54,14 @@ pub fn run(runtime: &Runtime, url: &str) {
         let lazy = move |number: u64| async move {
             let mut tx = db.begin();
             if !is_cached(number, hit_rate, look_up).await {
-                query(READ).bind(number as i64 % 10_000).fetch_one(&mut tx).await.unwrap();
+                query(*read).bind(number as i64 % 10_000).fetch_one(&mut tx).await.unwrap();
             }
             tx.commit().await.unwrap();
         };
         let eager = move |number: u64| async move {
             let mut tx = pool.begin().await.unwrap();
             if !is_cached(number, hit_rate, look_up).await {
-                query(READ).bind(number as i64 % 10_000).fetch_one(&mut *tx).await.unwrap();
+                query(*read).bind(number as i64 % 10_000).fetch_one(&mut *tx).await.unwrap();
             }
             tx.commit().await.unwrap();
         };
@@ -75,9 +81,9 @@ pub fn run(runtime: &Runtime, url: &str) {
     }
 
     let writes = [
-        ("An update, 500 callers", 500, &[WRITE][..]),
-        ("An update, 1 caller", 1, &[WRITE]),
-        ("A read and an update, 1 caller", 1, &[READ, WRITE]),
+        ("An update, 500 callers", 500, &share([*write])[..]),
+        ("An update, 1 caller", 1, share([*write])),
+        ("A read and an update, 1 caller", 1, share([*read, *write])),
     ];
     for (name, callers, statements) in writes {
         let ours = move |number: u64| async move {

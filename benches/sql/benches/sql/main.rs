@@ -1,4 +1,4 @@
-//! Lazy transactions, two ways to guard a row, and sagas, on a real PostgreSQL.
+//! Lazy transactions, two ways to guard a row, and sagas, on real servers.
 
 mod contention;
 mod lazy;
@@ -18,7 +18,19 @@ fn main() {
     let runtime = Runtime::new().unwrap();
     let _inside = runtime.enter();
     let server = runtime.block_on(testkit::Postgres::start());
-    lazy::run(&runtime, &server.url());
+    let statements = &[
+        "SELECT price FROM products WHERE id = $1",
+        "UPDATE products SET price = price + 1 WHERE id = $1",
+    ];
+    lazy::run::<sqlx::Postgres>(&runtime, &server.url(), "Postgres", statements);
+    for flavor in testkit::Flavor::ALL {
+        let server = runtime.block_on(testkit::MySql::start(flavor));
+        let statements = &[
+            "SELECT price FROM products WHERE id = ?",
+            "UPDATE products SET price = price + 1 WHERE id = ?",
+        ];
+        lazy::run::<sqlx::MySql>(&runtime, &server.url(), &format!("{flavor:?}"), statements);
+    }
     contention::run(&runtime, &server.url());
     sagas::run(&runtime, &server.url(), "Sagas, with no sync to disk");
     let durable = runtime.block_on(testkit::Postgres::start_with(&["fsync=on"]));

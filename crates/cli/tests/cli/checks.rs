@@ -51,6 +51,26 @@ async fn the_doctor_checks_postgres_and_migrate_makes_its_tables() {
 }
 
 #[tokio::test]
+async fn the_doctor_checks_mysql_and_migrate_makes_its_tables() {
+    for flavor in testkit::Flavor::ALL {
+        let url = &flavor.database().await.url();
+        let ran = staunch(url, "doctor").await;
+        assert!(
+            ran.code == 3 && ran.out.contains("`innodb_flush_log_at_trx_commit = 1`"),
+            "{}",
+            ran.out
+        );
+        assert!(!ran.out.contains("read-only"), "{}", ran.out);
+        assert_eq!(staunch(url, "doubts list").await.code, 1);
+        assert_eq!(staunch(url, "migrate --yes").await.code, 0);
+        assert!(staunch(url, "migrate --print").await.out.contains("staunch_commits"));
+        for verb in ["doubts", "sagas", "outbox"] {
+            assert_eq!(staunch(url, &format!("{verb} list")).await.out, "None.\n");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_password_can_come_from_the_environment_and_is_never_printed() {
     const PASSWORD: &str = "s3cr%41et/@#";
     let server = RedisConfig::new().durable().start().await;

@@ -13,17 +13,35 @@ use sqlx::{PgPool, Pool, SqlitePool};
 use staunch::{
     Class, Policy,
     outbox::{Backend, DeliveryError, Outbox},
-    saga::{Error, PostgresStore, Saga, StepError},
+    saga::{Error, MySqlStore, PostgresStore, Saga, SqliteStore, StepError, store::Store},
 };
-use testkit::{Postgres, wait_until};
+use testkit::{Flavor, Postgres, wait_until};
 
 use crate::staunch;
 
 #[tokio::test]
-async fn a_parked_saga_is_retried_skipped_or_dropped() {
-    let (server, policy) = (Postgres::start().await, Policy::builder("steps").build().unwrap());
-    let (url, is_mended, warnings) =
-        (&server.url(), Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Vec::new())));
+async fn sagas_on_each_database() {
+    let (postgres, mysql) = (Postgres::start().await, Flavor::MySql.database().await.url());
+    let folder = tempfile::tempdir().unwrap();
+    let sqlite = format!("sqlite:{}?mode=rwc", folder.path().join("db").display());
+    parked_sagas_are_retried_skipped_or_dropped(
+        &postgres.url(),
+        PostgresStore::connect(postgres.url()).await.unwrap(),
+    )
+    .await;
+    parked_sagas_are_retried_skipped_or_dropped(&mysql, MySqlStore::connect(&mysql).await.unwrap())
+        .await;
+    parked_sagas_are_retried_skipped_or_dropped(
+        &sqlite,
+        SqliteStore::connect(&sqlite).await.unwrap(),
+    )
+    .await;
+}
+
+async fn parked_sagas_are_retried_skipped_or_dropped(url: &str, log: impl Store) {
+    let policy = Policy::builder("steps").build().unwrap();
+    let (is_mended, warnings) =
+        (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Vec::new())));
     let (mended, heard) = (is_mended.clone(), warnings.clone());
     let ship = move |_| {
         let outcome = mended
@@ -38,7 +56,7 @@ async fn a_parked_saga_is_retried_skipped_or_dropped() {
         .listener(move |event| {
             heard.lock().unwrap().extend(event.id.clone().zip(event.cause.clone()))
         })
-        .build(PostgresStore::connect(url).await.unwrap())
+        .build(log)
         .unwrap();
     let run = async |id| orders.run(id, &"a book".into()).await;
     for id in ["retried", "skipped", "dropped"] {
@@ -77,7 +95,7 @@ async fn parked_messages_are_retried_or_dropped<DB: Backend>(
     outbox: Outbox<Message, DB>,
     pool: Pool<DB>,
 ) where
-    DB::Connection: staunch::outbox::AnyTransaction<DB>,
+    DB::Connection: staunch::outbox::AnyTransaction<Database = DB>,
 {
     let mut tx = pool.begin().await.unwrap();
     for number in 0..4 {
@@ -134,6 +152,18 @@ async fn messages_on_sqlite() {
     let folder = tempfile::tempdir().unwrap();
     let url = format!("sqlite:{}", folder.path().join("db").display());
     let pool = SqlitePool::connect(&format!("{url}?mode=rwc")).await.unwrap();
+    parked_messages_are_retried_or_dropped(
+        &url,
+        Outbox::new("events", pool.clone()).await.unwrap(),
+        pool,
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn messages_on_mariadb() {
+    let url = Flavor::MariaDb.database().await.url();
+    let pool = sqlx::MySqlPool::connect(&url).await.unwrap();
     parked_messages_are_retried_or_dropped(
         &url,
         Outbox::new("events", pool.clone()).await.unwrap(),

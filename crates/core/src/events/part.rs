@@ -53,7 +53,8 @@ impl Part {
                 (
                     "refusals",
                     "reason",
-                    "rate_limited cost_too_high at_capacity deadline_exceeded cancelled",
+                    "rate_limited cost_too_high at_capacity limit_store_away deadline_exceeded \
+                     cancelled",
                 ),
                 ("store_failures", "operation", "share"),
             ],

@@ -4,6 +4,8 @@
 pub mod anyhow;
 #[cfg(feature = "http-client")]
 pub mod client;
+#[cfg(feature = "mysql")]
+mod mysql;
 #[cfg(feature = "http")]
 pub mod problem;
 #[cfg(feature = "redis")]

@@ -15,10 +15,13 @@ pub enum Fault {
     /// An earlier statement failed or was dropped, so the transaction can only roll back.
     #[error("{}", self.message())]
     Aborted,
-    /// The transaction was ended by a COMMIT or a ROLLBACK of the user's own, so part of it may have
+    /// The transaction was ended by a statement of the user's own, such as COMMIT, so part of it may have
     /// been committed.
     #[error("{}", self.message())]
     Ended,
+    /// On MySQL the statement would commit the transaction part way, as DDL does. It was not sent.
+    #[error("{}", self.message())]
+    WouldCommit,
     /// The transaction claimed an idempotency key and did not complete the claim, so it cannot commit.
     #[error("{}", self.message())]
     OpenClaim,
@@ -48,7 +51,9 @@ impl Fault {
 impl From<Fault> for sqlx::Error {
     fn from(fault: Fault) -> Self {
         let kind = match fault {
-            Fault::Conflict | Fault::Aborted | Fault::OpenClaim => return Refusal(fault).into(),
+            Fault::Conflict | Fault::Aborted | Fault::WouldCommit | Fault::OpenClaim => {
+                return Refusal(fault).into();
+            }
             Fault::Stopped(Stop::DeadlineExceeded) => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::ConnectionAborted,
         };
@@ -67,6 +72,10 @@ impl Fault {
             Self::Ended => {
                 "a statement ended the transaction, and part of it may have been committed; \
                  do not send COMMIT or ROLLBACK yourself"
+            }
+            Self::WouldCommit => {
+                "on MySQL this statement would commit the transaction part way, so it was not \
+                 sent; run it on the pool"
             }
             Self::OpenClaim => "an idempotency claim was not completed, so nothing was committed",
             Self::RolledBack => "the reply to COMMIT was lost, and nothing was committed",
@@ -111,7 +120,7 @@ impl Classify for Fault {
     fn failure(&self) -> Failure {
         match self {
             Self::Conflict => Class::Conflict.into(),
-            Self::Aborted | Self::OpenClaim => Class::Permanent.into(),
+            Self::Aborted | Self::WouldCommit | Self::OpenClaim => Class::Permanent.into(),
             Self::Ended => Failure::from(Class::Permanent).in_doubt(true),
             Self::RolledBack => Class::Transient.into(),
             Self::Uncertain => Class::Uncertain.into(),
@@ -163,6 +172,10 @@ pub fn failure(error: &sqlx::Error) -> Failure {
         return fault.failure();
     }
     match error {
+        #[cfg(feature = "mysql")]
+        Database(error) if let Some(error) = error.try_downcast_ref() => {
+            super::mysql::failure(error)
+        }
         Database(error) => match error.code() {
             Some(code) if code.len() == 5 => of_sqlstate(&code),
             code => of_sqlite_code(code.and_then(|code| code.parse().ok())).into(),

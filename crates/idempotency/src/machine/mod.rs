@@ -19,6 +19,7 @@
 
 mod position;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -87,9 +88,15 @@ pub struct Shift<'a> {
     pub ttl: Option<Duration>,
 }
 
+impl<'a> Shift<'a> {
+    fn new(from: &'a [String], to: &'a str, ttl: Option<Duration>) -> Self {
+        Self { from, to, mover: Token::random(), ttl: ttl.map(|ttl| ttl.min(LONGEST)) }
+    }
+}
+
 /// Keeps the states of [`StateMachine`]s.
 #[async_trait]
-pub trait MachineStore: Send + Sync + 'static {
+pub trait MachineStore: Any + Send + Sync {
     /// Does one shift atomically.
     async fn shift(&self, key: &str, shift: &Shift<'_>) -> Result<Move, StoreError>;
 
@@ -160,7 +167,7 @@ fn check_ttl(ttl: Option<Duration>) -> Result<(), MachineError> {
 pub struct StateMachine {
     prefix: Arc<str>,
     declared: Arc<MachineBuilder>,
-    store: Arc<dyn MachineStore>,
+    pub(crate) store: Arc<dyn MachineStore>,
 }
 
 impl StateMachine {
@@ -173,12 +180,12 @@ impl StateMachine {
     /// Puts a new thing in the initial state. Nothing else can move it until then, so a thing that
     /// has expired is not paid for again by a late message.
     pub async fn start(&self, id: &str) -> Result<Move, MachineError> {
-        self.shift(id, &[], &self.declared.initial, self.declared.ttl).await
+        self.shift(id, self.to_start()).await
     }
 
     /// Moves a thing to a state, if a move from its current state allows it.
     pub async fn advance(&self, id: &str, to: impl AsRef<str>) -> Result<Move, MachineError> {
-        self.advance_with_ttl(id, to, self.declared.ttl).await
+        self.advance_with_ttl(id, to, self.ttl()).await
     }
 
     /// [`advance`](Self::advance) with a TTL in place of the machine's; `None` is for ever.
@@ -188,11 +195,7 @@ impl StateMachine {
         to: impl AsRef<str>,
         ttl: impl Into<Option<Duration>>,
     ) -> Result<Move, MachineError> {
-        let (to, ttl) = (to.as_ref(), ttl.into());
-        check_ttl(ttl)?;
-        let from =
-            self.declared.sources.get(to).ok_or_else(|| MachineError::UnknownState(to.into()))?;
-        self.shift(id, from, to, ttl).await
+        self.shift(id, self.to_state(to.as_ref(), ttl.into())?).await
     }
 
     /// The thing's state, or `None` if it was never started or has expired.
@@ -200,16 +203,27 @@ impl StateMachine {
         Ok(within_current(in_time(self.store.state(&self.key(id)?))).await??)
     }
 
-    async fn shift(
+    pub(crate) fn ttl(&self) -> Option<Duration> {
+        self.declared.ttl
+    }
+
+    pub(crate) fn to_start(&self) -> Shift<'_> {
+        Shift::new(&[], &self.declared.initial, self.ttl())
+    }
+
+    pub(crate) fn to_state(
         &self,
-        id: &str,
-        from: &[String],
         to: &str,
         ttl: Option<Duration>,
-    ) -> Result<Move, MachineError> {
+    ) -> Result<Shift<'_>, MachineError> {
+        check_ttl(ttl)?;
+        let declared = self.declared.sources.get_key_value(to);
+        let (to, from) = declared.ok_or_else(|| MachineError::UnknownState(to.into()))?;
+        Ok(Shift::new(from, to, ttl))
+    }
+
+    async fn shift(&self, id: &str, shift: Shift<'_>) -> Result<Move, MachineError> {
         let key = self.key(id)?;
-        let shift =
-            Shift { from, to, mover: Token::random(), ttl: ttl.map(|ttl| ttl.min(LONGEST)) };
         Deadline::current().check()?;
         Ok(within_current(self.send(&key, &shift)).await??)
     }
@@ -224,7 +238,7 @@ impl StateMachine {
         in_time(self.store.shift(key, shift)).await
     }
 
-    fn key(&self, id: &str) -> Result<String, KeyError> {
+    pub(crate) fn key(&self, id: &str) -> Result<String, KeyError> {
         key::check("ID", id, MAX_ID_LEN)?;
         let mut text = self.prefix.to_string();
         key::escape_into(&mut text, id);

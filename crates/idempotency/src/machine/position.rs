@@ -13,7 +13,7 @@ pub(crate) const REMEMBERED_MOVES: usize = 64;
 pub(crate) struct Position {
     pub(crate) state: String,
     /// The latest first.
-    movers: VecDeque<Token>,
+    pub(crate) movers: VecDeque<Token>,
 }
 
 impl Position {

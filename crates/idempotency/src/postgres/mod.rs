@@ -3,27 +3,19 @@
 mod held;
 mod shared;
 mod step;
-mod transaction;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use sqlx::{PgPool, Row, postgres::PgRow};
-use staunch_core::Deadline;
-use staunch_store::postgres::{Joined, Schema, Table};
-use staunch_store::{background::Daemon, sqlstate::has_code};
+use sqlx::{PgPool, Postgres, Row, postgres::PgRow};
+use staunch_store::postgres::{Schema, Table};
+use staunch_store::{AnyTransaction, background::Daemon, batch::Joined, sqlstate::has_code};
 
 use self::held::HeldRows;
 use self::shared::Batchers;
-use self::step::{Session, TRIES, record};
-use crate::store::{
-    Action, Page, Record, RecordId, Reply, State, Step, Store, StoreError, Token, async_trait,
-};
-pub use transaction::{InTransaction, TransactionClaim};
+use self::step::{Session, record};
+use crate::sql::{Records, TRIES, Unsent, downcast, held_by_another, patience, purge};
+use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};
 
-const PURGE_EVERY: Duration = Duration::from_secs(60);
-/// Few enough rows that one purge holds its locks for milliseconds.
-const PURGE_BATCH: u32 = 5000;
 /// How long a step holds a pooled connection while someone's transaction has its row: at first, and
 /// then each time that it has its turn among the steps for such rows.
 const FIRST_LOCK_TIMEOUT: &str = "2ms";
@@ -70,11 +62,14 @@ impl PostgresStore {
 
     /// Deletes every expired row now, in short batches, and says how many there were.
     pub async fn purge_expired(&self) -> Result<u64, StoreError> {
-        purge(&self.table).await
+        purge::all(|| purge_batch(self.table.clone())).await
     }
 
     fn keep_purging(&self) {
-        self.purger.keep_running(|| purge_forever(self.table.clone()));
+        self.purger.keep_running(|| {
+            let table = self.table.clone();
+            purge::forever(move || (!table.is_closed()).then(|| purge_batch(table.clone())))
+        });
     }
 
     async fn apply_alone(&self, id: &RecordId, step: &Step) -> Result<Reply, StoreError> {
@@ -100,9 +95,7 @@ impl PostgresStore {
                 break;
             }
         }
-        // The row cannot be read until its transaction commits, but someone is at work.
-        let (owner, fingerprint, state) = (Token([0; 16]), step.fingerprint, State::Running);
-        Ok(Reply::Refused(Some(Record { owner, fingerprint, state, detail: Default::default() })))
+        Ok(held_by_another(step))
     }
 
     /// Gives `None` if a transaction held the row for `lock_timeout`.
@@ -140,58 +133,25 @@ impl PostgresStore {
     }
 }
 
-/// Held while a step waits to be sent. If a claim is dropped then, its owner owes no release.
-#[derive(Debug)]
-struct Unsent(Option<Token>);
-
-impl Unsent {
-    fn of(step: &Step) -> Self {
-        Self(matches!(step.action, Action::Claim { .. }).then_some(step.owner))
-    }
-
-    fn stop_waiting(&mut self) {
-        self.0 = None;
-    }
+async fn purge_batch(table: Table) -> Result<u64, StoreError> {
+    let batch = sqlx::query(include_str!("purge.sql")).bind(i64::from(purge::BATCH));
+    Ok(table.fetch(batch).await?.len() as u64)
 }
 
-impl Drop for Unsent {
-    fn drop(&mut self) {
-        self.0.into_iter().for_each(Token::note_withdrawn);
+#[async_trait]
+impl Records for Postgres {
+    fn is_store(store: &dyn Store) -> bool {
+        downcast::<PostgresStore>(store).is_some()
     }
-}
 
-/// A claim waits to be sent for only half its time. So under overload the queue stays short enough
-/// for every step that leaves it to finish, and for results to get through.
-async fn patience(step: &Step) {
-    if let Action::Claim { .. } = step.action {
-        // A step's first poll is outside its deadline.
-        tokio::task::yield_now().await;
-        if let Some(left) = Deadline::current().remaining() {
-            return tokio::time::sleep(left / 2).await;
-        }
-    }
-    std::future::pending().await
-}
-
-async fn purge(table: &Table) -> Result<u64, StoreError> {
-    let mut total = 0;
-    loop {
-        let batch = sqlx::query(include_str!("purge.sql")).bind(i64::from(PURGE_BATCH));
-        let deleted = table.fetch(batch).await?.len() as u64;
-        total += deleted;
-        if deleted < PURGE_BATCH.into() {
-            return Ok(total);
-        }
-    }
-}
-
-async fn purge_forever(table: Table) {
-    while !table.is_closed() {
-        // The limit is for a socket that has fallen silent.
-        if let Ok(Err(error)) = tokio::time::timeout(PURGE_EVERY, purge(&table)).await {
-            tracing::warn!(%error, "could not purge expired idempotency records");
-        }
-        tokio::time::sleep(PURGE_EVERY).await;
+    async fn apply_in(
+        store: &dyn Store,
+        transaction: &mut dyn AnyTransaction<Database = Self>,
+        id: &RecordId,
+        step: &Step,
+    ) -> Result<Reply, StoreError> {
+        let store = downcast::<PostgresStore>(store).ok_or(StoreError::Unreadable)?;
+        Session::Users(transaction, store.table.statements()).write_first(id, step).await
     }
 }
 

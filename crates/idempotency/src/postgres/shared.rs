@@ -7,13 +7,12 @@ use std::sync::Arc;
 use sqlx::{Row, postgres::PgRow};
 use staunch_store::postgres::{Batcher, Query, Table, column};
 
-use super::{Unsent, step::record};
+use super::step::record;
+use crate::sql::{LARGEST_SHARED, Unsent};
 use crate::store::{Action, Payload, RecordId, Reply, Step, StoreError};
 
 /// What a held row can cost its neighbours. Another batch holds its rows only until it commits.
 const LOCK_TIMEOUT: &str = "20ms";
-/// A larger result gains nothing from company, and would hold its neighbours up.
-const LARGEST_RESULT: usize = 16 << 10;
 
 pub(super) type SharedStep = (RecordId, Step, Unsent);
 
@@ -25,17 +24,14 @@ pub(super) struct Batchers {
 
 impl Batchers {
     pub(super) fn new(table: &Table) -> Self {
-        Self {
-            claims: Batcher::new(table.clone(), claim_all),
-            results: Batcher::new(table.urgent(), complete_all),
-        }
+        Self { claims: table.batcher(claim_all), results: table.urgent().batcher(complete_all) }
     }
 
     /// `None` for a step that must go alone.
     pub(super) fn for_step(&self, step: &Step) -> Option<&Arc<Batcher<SharedStep>>> {
         match &step.action {
             Action::Claim { .. } => Some(&self.claims),
-            Action::Complete(Payload::Value(it)) if it.len() <= LARGEST_RESULT => {
+            Action::Complete(Payload::Value(it)) if it.len() <= LARGEST_SHARED => {
                 Some(&self.results)
             }
             _ => None,

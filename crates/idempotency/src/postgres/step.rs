@@ -10,15 +10,8 @@ use staunch_store::{
 };
 
 use crate::Fingerprint;
+use crate::sql::{RELEASED_FOR, TRIES, keeps_changing};
 use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, StoreError, Token};
-
-/// Each lost race means that someone else's write went through, so a second try nearly always
-/// settles it.
-pub(super) const TRIES: usize = 16;
-
-/// A release that finds no record leaves a row that has already expired. That stops a claim which
-/// the server began earlier and has yet to finish. The purge spares it for this long.
-const RELEASED_FOR: Duration = Duration::from_secs(15 * 60);
 
 pub(super) fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
     match row.try_get::<Option<i16>, _>("format")? {
@@ -42,7 +35,7 @@ pub(super) fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
 /// A connection of the store's or a transaction of the user's, and how to send statements on it.
 pub(super) enum Session<'a> {
     Own(&'a mut PgConnection, Statements),
-    Users(&'a mut dyn AnyTransaction<Postgres>, Statements),
+    Users(&'a mut dyn AnyTransaction<Database = Postgres>, Statements),
 }
 
 impl Session<'_> {
@@ -147,6 +140,6 @@ impl Session<'_> {
                 (true, ..) => expects_record = true,
             }
         }
-        Err(StoreError::backend("the record changed under each of many tries to write it"))
+        Err(keeps_changing())
     }
 }

@@ -77,7 +77,7 @@ fn decode<T: for<'r> FromRow<'r, PgRow>>(rows: &[PgRow]) -> sqlx::Result<Vec<T>>
 impl Storage<Postgres> for Rows {
     async fn insert(
         &self,
-        tx: &mut dyn AnyTransaction<Postgres>,
+        tx: &mut dyn AnyTransaction<Database = Postgres>,
         row: NewRow<'_>,
     ) -> sqlx::Result<()> {
         let insert = self.query(include_str!("insert.sql")).bind(row.key).bind(row.order_key);

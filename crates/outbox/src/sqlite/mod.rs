@@ -69,7 +69,7 @@ fn hold(ids: &[i64], owner: Owner, lease: Duration, is_renewal: bool) -> Query {
 impl Storage<Sqlite> for Rows {
     async fn insert(
         &self,
-        tx: &mut dyn AnyTransaction<Sqlite>,
+        tx: &mut dyn AnyTransaction<Database = Sqlite>,
         row: NewRow<'_>,
     ) -> sqlx::Result<()> {
         let insert = self.query(include_str!("insert.sql")).bind(row.key).bind(row.order_key);

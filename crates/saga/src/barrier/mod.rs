@@ -1,15 +1,19 @@
 //! For a service that takes part in sagas: makes a repeated step, an undo with no step, and a step
-//! after its undo harmless. It works on PostgreSQL and SQLite.
+//! after its undo harmless. It works on Postgres, MySQL, MariaDB and SQLite.
+
+mod mysql;
 
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
-use sqlx::{Database, Encode, Executor, FromRow, IntoArguments, Pool, Type};
+use futures_util::FutureExt;
+use sqlx::{AssertSqlSafe, Database, Encode, Executor, FromRow, IntoArguments, Pool, Type};
 
 use crate::StepKey;
 
-/// The SQL that creates the barrier's table in the participant's own database.
+/// The SQL that creates the barrier's table in the participant's own Postgres or SQLite.
 pub const MIGRATION: &str = include_str!("migration.sql");
+/// The same for MySQL and MariaDB.
+pub const MYSQL_MIGRATION: &str = include_str!("migration_mysql.sql");
 
 /// What a participant must do with an action or an undo. Commit the transaction in every case,
 /// unless the work itself fails or is refused.
@@ -39,14 +43,23 @@ where
     i64: Encode<'c, DB> + Type<DB>,
     (i64, i64): for<'r> FromRow<'r, DB::Row>,
 {
-    let undo = key.is_undo();
-    let count = sqlx::query_as(include_str!("enter.sql")).bind(key.action().to_string());
-    let count = count.bind(i64::from(!undo)).bind(i64::from(undo)).fetch_one(transaction);
-    count.map_ok(move |(actions, undos): (i64, i64)| match (undo, actions, undos) {
-        (false, _, 1..) => Passage::TooLate,
-        (false, 2.., _) | (true, _, 2..) => Passage::Repeat,
-        (true, 0, _) => Passage::NothingToUndo,
-        _ => Passage::Proceed,
+    let (step, undo) = (key.action().to_string(), key.is_undo());
+    let (actions, undos) = (i64::from(!undo), i64::from(undo));
+    let rows = if DB::NAME == mysql::NAME {
+        transaction.fetch_all(AssertSqlSafe(mysql::enter(&step, actions, undos)))
+    } else {
+        transaction
+            .fetch_all(sqlx::query(include_str!("enter.sql")).bind(step).bind(actions).bind(undos))
+    };
+    rows.map(move |rows| {
+        let (actions, undos) =
+            <(i64, i64)>::from_row(rows?.first().ok_or(sqlx::Error::RowNotFound)?)?;
+        Ok(match (undo, actions, undos) {
+            (false, _, 1..) => Passage::TooLate,
+            (false, 2.., _) | (true, _, 2..) => Passage::Repeat,
+            (true, 0, _) => Passage::NothingToUndo,
+            _ => Passage::Proceed,
+        })
     })
 }
 
@@ -62,6 +75,7 @@ where
 {
     const MILLENNIUM: u64 = 1000 * 365 * 86_400;
     let sql = match DB::NAME {
+        mysql::NAME => mysql::FIND_OLD,
         "SQLite" => include_str!("purge_sqlite.sql"),
         _ => include_str!("purge_postgres.sql"),
     };
@@ -70,6 +84,9 @@ where
     loop {
         let batch = sqlx::query_scalar(sql).bind(after).bind(shift.clone());
         let steps: Vec<String> = batch.fetch_all(pool).await?;
+        if DB::NAME == mysql::NAME && !steps.is_empty() {
+            pool.execute(AssertSqlSafe(mysql::delete(&steps))).await?;
+        }
         count += steps.len() as u64;
         let Some(last) = steps.into_iter().max() else { return Ok(count) };
         after = last;

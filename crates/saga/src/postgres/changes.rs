@@ -5,7 +5,8 @@ use std::{future::pending, sync::Arc};
 use sqlx::{Row, query};
 use staunch_store::{
     StoreError,
-    postgres::{Batcher, Joined, Query, Table, column},
+    batch::Joined,
+    postgres::{Batcher, Query, Table, column},
 };
 
 use crate::store::{Entry, Lease, Owner, Record};
@@ -92,7 +93,7 @@ impl Change<Write> {
 
 impl<K: Kind> Change<K> {
     pub fn batcher(table: &Table) -> Arc<Batcher<Self>> {
-        Batcher::new(table.clone(), |changes| statement(changes, Some(LOCK_TIMEOUT)))
+        table.batcher(|changes| statement(changes, Some(LOCK_TIMEOUT)))
     }
 
     /// The statement for this change alone. Its one row says whether it was applied.

@@ -1,23 +1,25 @@
 //! The store on Postgres.
 
 mod changes;
-mod start_in;
 
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use changes::{Change, Start, Write};
-use sqlx::{FromRow, PgPool, postgres::PgRow, query};
+use changes::{Change, Start, Write, is_applied};
+use sqlx::{FromRow, PgPool, Postgres, postgres::PgRow, query};
 use staunch_core::BoxError;
 use staunch_store::{
-    StoreError,
+    AnyTransaction, StoreError,
     postgres::{Batcher, Query, Schema, Table},
     sqlstate::has_code,
 };
 
-use crate::store::{Claim, Entry, Lease, Owner, Record, Status, Store, async_trait};
+use crate::{
+    start_in::Log,
+    store::{Claim, Entry, Lease, Owner, Record, Status, Store, async_trait},
+};
 
 const SCHEMA: Schema =
     Schema { table: "staunch_sagas", lock: *b"staunch2", versions: &[PostgresStore::MIGRATION] };
@@ -129,6 +131,29 @@ impl Store for PostgresStore {
     async fn purge(&self, saga: &str, limit: u32) -> Result<u64, BoxError> {
         let purge = query(include_str!("purge.sql")).bind(saga).bind(i64::from(limit));
         Ok(self.table.fetch(purge).await?.len() as u64)
+    }
+}
+
+#[async_trait]
+impl Log for Postgres {
+    type Store = PostgresStore;
+
+    async fn create_in(
+        store: &PostgresStore,
+        transaction: &mut dyn AnyTransaction<Database = Self>,
+        (saga, record, lease): (&str, &Record, Lease),
+    ) -> Result<bool, BoxError> {
+        let create = Change::start(saga, record, lease).alone();
+        Ok(is_applied(&store.table.fetch_in(transaction, create).await?)?)
+    }
+
+    async fn read_in(
+        store: &PostgresStore,
+        transaction: &mut dyn AnyTransaction<Database = Self>,
+        saga: &str,
+        id: &str,
+    ) -> Result<Option<Record>, BoxError> {
+        store.table.fetch_in(transaction, read(saga, id)).await?.first().map(record).transpose()
     }
 }
 

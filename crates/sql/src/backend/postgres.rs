@@ -1,13 +1,13 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, TryFutureExt};
 use sqlx::{
     AssertSqlSafe, Connection, Executor, FromRow, PgConnection, Postgres, Row,
     postgres::{PgQueryResult, PgRow},
 };
-use staunch_store::{Connections, sqlstate::has_code};
+use staunch_store::{Connections, HeldConnection, sqlstate::has_code};
 
-use super::{Checked, Defaults, Dialect, Mode, Receipt, Reply};
+use super::{Checked, Defaults, Dialect, Mode, Reply};
 use crate::{Fault, Isolation};
 
 const IN_FAILED_TRANSACTION: &str = "25P02";
@@ -18,9 +18,20 @@ const CHECK_CLIENT: &str = "SET LOCAL client_connection_check_interval = '1s'";
 const REST_OF_RECEIPT: &str =
     "extract(epoch FROM pg_postmaster_start_time())::text, extract(epoch FROM now())::text";
 
+pub struct Receipt {
+    id: String,
+    /// When the server started, which tells it from another that has the same address.
+    server_start: String,
+    /// When the transaction began. After a crash, the server may give the ID out again.
+    began: String,
+}
+
 // No query here is a named prepared statement, which a pooler in transaction mode may not keep.
 impl Dialect for Postgres {
+    type Receipt = Receipt;
+
     const GIVES_RECEIPTS: bool = true;
+    const LIMITS_STATEMENTS: bool = true;
 
     fn connections(pool: sqlx::PgPool) -> Connections<Self> {
         Connections::new(pool)
@@ -34,20 +45,14 @@ impl Dialect for Postgres {
         result.rows_affected()
     }
 
-    fn begin(mode: Mode, defaults: Defaults) -> String {
-        let isolation = match mode.isolation {
-            None => "",
-            Some(Isolation::ReadCommitted) => " ISOLATION LEVEL READ COMMITTED",
-            Some(Isolation::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
-            Some(Isolation::Serializable) => " ISOLATION LEVEL SERIALIZABLE",
-        };
+    fn begin(mode: Mode, Defaults { preamble, .. }: &Defaults) -> String {
+        let isolation = mode.isolation.map_or("", Isolation::as_sql);
         let access = if mode.read_only { " READ ONLY" } else { "" };
-        let check = if defaults.checks_clients { CHECK_CLIENT } else { "" };
         // The setting lasts as long as the transaction does, which `check` relies on.
-        format!("BEGIN{isolation}{access}; SET LOCAL staunch.open = on; {check}")
+        format!("BEGIN{isolation}{access}; SET LOCAL staunch.open = on; {preamble}")
     }
 
-    fn defaults(connection: &mut PgConnection) -> Reply<'_, Defaults> {
+    fn defaults(connection: &mut PgConnection, _: bool) -> Reply<'_, Defaults> {
         let sql =
             "SELECT current_setting('statement_timeout'), current_setting('transaction_isolation')";
         Box::pin(async move {
@@ -58,17 +63,22 @@ impl Dialect for Postgres {
                 _ => Isolation::ReadCommitted,
             };
             // Two statements make a transaction, outside which SET LOCAL draws a warning.
-            let checks_clients =
+            let preamble =
                 match connection.execute(AssertSqlSafe(format!("{CHECK_CLIENT}; SELECT"))).await {
-                    Err(sqlx::Error::Database(_)) => false,
-                    other => other.map(|_| true)?,
+                    Err(sqlx::Error::Database(_)) => "",
+                    other => other.map(|_| CHECK_CLIENT)?,
                 };
-            Ok(Defaults { limit: limit(row.try_get(0)?), isolation, checks_clients })
+            Ok(Defaults { limit: limit(row.try_get(0)?), isolation, preamble, marks: None })
         })
     }
 
-    fn begin_with_receipt(
-        connection: &mut PgConnection,
+    /// A write gets an ID anyway, so asking for it now saves a round trip at the commit.
+    fn begins_by_hand(is_about_to_write: bool) -> bool {
+        is_about_to_write
+    }
+
+    fn begin_by_hand(
+        connection: &mut HeldConnection<Self>,
         begin: String,
     ) -> Reply<'_, Option<Receipt>> {
         // On a standby it is for the user's statement to be refused.
@@ -83,7 +93,7 @@ impl Dialect for Postgres {
     }
 
     /// SHOW, unlike SELECT, takes no snapshot.
-    fn check(connection: &mut PgConnection) -> Reply<'_, Checked> {
+    fn check(connection: &mut PgConnection, _: Option<Arc<str>>) -> Reply<'_, Checked> {
         let checked = |rows: sqlx::Result<Vec<PgRow>>| match rows.as_deref() {
             Ok([open, timeout]) if open.try_get::<&str, _>(0)? == "on" => {
                 Ok(Checked::Open(limit(timeout.try_get(0)?)))

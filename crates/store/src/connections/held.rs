@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    ops::{Deref, DerefMut, RangeInclusive},
+    ops::{Deref, DerefMut},
     sync::atomic::Ordering::Relaxed,
 };
 
@@ -13,7 +13,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Connections, activity::LOOK_EVERY};
+use super::{
+    Connections, MySqlSession,
+    activity::{Identity, LOOK_EVERY},
+};
+use crate::{StoreError, sqlstate};
 
 /// A borrowed connection. Dropping it gives it back in the background.
 #[derive(Debug)]
@@ -21,8 +25,7 @@ pub struct HeldConnection<DB: Database> {
     /// `None` only once it is being dropped.
     held: Option<(PoolConnection<DB>, OwnedSemaphorePermit)>,
     from: Connections<DB>,
-    /// When its transaction began on the server.
-    began: RangeInclusive<Instant>,
+    identity: Identity,
     /// How many callers had had to queue when it was borrowed.
     queued_before: u64,
     ending: Ending,
@@ -43,13 +46,19 @@ impl<DB: Database> HeldConnection<DB> {
     ) -> Self {
         let (now, queued_before) = (Instant::now(), from.0.queued.load(Relaxed));
         let held = Some((connection, place));
-        Self { held, from, began: now..=now, queued_before, ending: Ending::GiveBack }
+        let identity = Identity { began: now..=now, session: None };
+        Self { held, from, identity, queued_before, ending: Ending::GiveBack }
     }
 
     /// Says that BEGIN has just been answered. Otherwise the transaction is taken to have begun
     /// when the connection was borrowed.
     pub fn note_begun(&mut self) {
-        self.began = *self.began.start()..=Instant::now();
+        self.identity.began = *self.identity.began.start()..=Instant::now();
+    }
+
+    /// Says which session it is on MySQL, so that its statement can be stopped if it is abandoned.
+    pub fn note_session(&mut self, session: MySqlSession) {
+        self.identity.session = Some(session);
     }
 
     /// Closes the connection at once, without a word to the server.
@@ -71,10 +80,22 @@ impl<DB: Database> HeldConnection<DB> {
         }
     }
 
+    /// If `error` refuses a write as a standby does, [leaves the server](Self::leave_server), and
+    /// marks the error as [`StoreError::NotSent`].
+    pub fn failed(&mut self, error: StoreError) -> StoreError {
+        match (error.downcast_ref().is_some_and(sqlstate::is_read_only), error) {
+            (true, StoreError::Backend(cause)) => {
+                self.leave_server();
+                StoreError::NotSent(cause)
+            }
+            (_, error) => error,
+        }
+    }
+
     /// What can tell that this connection has fallen silent, while the connection itself is in use.
     pub fn watch(&self) -> SilenceWatch<DB> {
-        let (from, began) = (self.from.clone(), self.began.clone());
-        SilenceWatch { from, began, queued_before: self.queued_before }
+        let (from, identity) = (self.from.clone(), self.identity.clone());
+        SilenceWatch { from, identity, queued_before: self.queued_before }
     }
 
     /// [`SilenceWatch::silence`], for one reply.
@@ -88,7 +109,7 @@ impl<DB: Database> HeldConnection<DB> {
 #[derive(Debug)]
 pub struct SilenceWatch<DB: Database> {
     from: Connections<DB>,
-    began: RangeInclusive<Instant>,
+    identity: Identity,
     queued_before: u64,
 }
 
@@ -109,7 +130,11 @@ impl<DB: Database> SilenceWatch<DB> {
 
     async fn is_silent(&self) -> bool {
         self.from.0.queued.load(Relaxed) != self.queued_before
-            && self.from.busy().await.is_some_and(|it| !it.is_standby && !it.may_run(&self.began))
+            && self
+                .from
+                .busy()
+                .await
+                .is_some_and(|it| !it.is_standby && !it.may_run(&self.identity))
     }
 }
 
@@ -130,12 +155,12 @@ impl<DB: Database> DerefMut for HeldConnection<DB> {
 impl<DB: Database> Drop for HeldConnection<DB> {
     fn drop(&mut self) {
         let Some((mut connection, place)) = self.held.take() else { return };
-        let (from, began) = (self.from.clone(), self.began.clone());
+        let (from, identity) = (self.from.clone(), self.identity.clone());
         match (self.ending, Handle::try_current()) {
             (Ending::Close, _) | (_, Err(_)) => drop(connection.detach()),
             (Ending::Abandon, Ok(runtime)) => {
                 drop(connection.detach());
-                runtime.spawn(from.count_abandoned(place, began));
+                runtime.spawn(from.count_abandoned(place, identity));
             }
             (Ending::GiveBack, Ok(runtime)) => {
                 // This is what sqlx's own `Drop` spawns. Dropping it closes the connection.
@@ -143,7 +168,7 @@ impl<DB: Database> Drop for HeldConnection<DB> {
                 runtime.spawn(async move {
                     if timeout(from.0.silence, giving_back).await.is_err() {
                         from.close_idle();
-                        Box::pin(from.count_abandoned(place, began)).await;
+                        Box::pin(from.count_abandoned(place, identity)).await;
                     }
                 });
             }

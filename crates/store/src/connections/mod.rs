@@ -8,14 +8,16 @@
 //!    connections go on to `acquire`, which runs to its end even if its caller leaves.
 //! 2. A connection that does not answer in time is closed, with the idle ones beside it.
 //! 3. A server can go on with a closed connection's statement. Only so many of those are allowed,
-//!    and past that they keep their places, so the server never has over twice the pool.
+//!    and past that they keep their places, so the server never has over twice the pool. MySQL is
+//!    told to stop them, because it does not notice that their clients have gone.
 
 mod activity;
 mod held;
+#[cfg(feature = "mysql")]
+mod mysql;
 
 use std::{
-    ops::RangeInclusive,
-    pin::{Pin, pin},
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -23,7 +25,9 @@ use std::{
     time::Duration,
 };
 
-use activity::{Activity, Busy, LOOK_EVERY};
+pub use activity::MySqlSession;
+use activity::{Activity, Busy, Identity, LOOK_EVERY, Look};
+use futures_util::{FutureExt, future::BoxFuture};
 pub use held::{HeldConnection, SilenceWatch};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
@@ -69,16 +73,27 @@ struct Shared<DB: Database> {
 impl Connections<sqlx::Postgres> {
     /// For a Postgres server.
     pub fn new(pool: sqlx::PgPool) -> Self {
-        let activity = Activity::new(|pool| Box::pin(activity::look_at_postgres(pool)));
-        let connections = Self::with(pool, SILENCE, Some(activity));
+        Self::to_server(pool, |pool, _| Box::pin(activity::look_at_postgres(pool)))
+    }
+}
+
+#[cfg(feature = "mysql")]
+impl Connections<sqlx::MySql> {
+    /// For a MySQL or MariaDB server.
+    pub fn to_mysql(pool: sqlx::MySqlPool) -> Self {
+        Self::to_server(pool, |pool, abandoned| Box::pin(mysql::look(pool, abandoned)))
+    }
+}
+
+impl<DB: Database> Connections<DB> {
+    fn to_server(pool: Pool<DB>, look: Look<DB>) -> Self {
+        let connections = Self::with(pool, SILENCE, Some(Activity::new(look)));
         if Handle::try_current().is_ok() {
             connections.follow_runtime();
         }
         connections
     }
-}
 
-impl<DB: Database> Connections<DB> {
     /// For a database in this process. It cannot fall silent, and may live only in a connection.
     pub fn embedded(pool: Pool<DB>) -> Self {
         Self::with(pool, Duration::MAX, None)
@@ -119,7 +134,7 @@ impl<DB: Database> Connections<DB> {
             let (mut place, mut limit) =
                 (place.map_err(|_| sqlx::Error::PoolClosed)?, self.0.silence);
             loop {
-                match finish(self.clone().ask_pool(place, limit)).await {
+                match finish(self.clone().ask_pool(place, limit).boxed()).await {
                     Ok(outcome) => return outcome,
                     // The server may only be slow to wake, or others may have the whole pool.
                     Err(kept) => (place, limit) = (kept, limit.saturating_mul(2)),
@@ -168,13 +183,14 @@ impl<DB: Database> Connections<DB> {
     }
 
     /// Counts a closed connection for as long as the server may still run its statement.
-    async fn count_abandoned(self, place: OwnedSemaphorePermit, began: RangeInclusive<Instant>) {
+    async fn count_abandoned(self, place: OwnedSemaphorePermit, identity: Identity) {
+        let _listed = self.0.activity.as_ref().map(|it| it.list_as_abandoned(&identity));
         let mut ended = pin!(async {
             let mut failed_looks = 0;
             while self.0.activity.is_some() && failed_looks < MOST_FAILED_LOOKS {
                 sleep(LOOK_EVERY).await;
                 failed_looks = match self.busy().await {
-                    Some(busy) if busy.may_run(&began) => 0,
+                    Some(busy) if busy.may_run(&identity) => 0,
                     Some(_) => return,
                     None => failed_looks + 1,
                 };
@@ -215,10 +231,10 @@ impl<DB: Database> Clone for Connections<DB> {
 }
 
 /// Runs `work`, and hands it to a task of its own if this is dropped first.
-async fn finish<F: Future<Output: Send> + Send + 'static>(work: F) -> F::Output {
-    struct Unfinished<F: Future<Output: Send> + Send + 'static>(Option<Pin<Box<F>>>);
+async fn finish<T: Send + 'static>(work: BoxFuture<'static, T>) -> T {
+    struct Unfinished<T: Send + 'static>(Option<BoxFuture<'static, T>>);
 
-    impl<F: Future<Output: Send> + Send + 'static> Drop for Unfinished<F> {
+    impl<T: Send + 'static> Drop for Unfinished<T> {
         fn drop(&mut self) {
             if let (Some(work), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
                 runtime.spawn(work);
@@ -227,7 +243,7 @@ async fn finish<F: Future<Output: Send> + Send + 'static>(work: F) -> F::Output 
     }
 
     let mut unfinished = Unfinished(None);
-    let output = unfinished.0.insert(Box::pin(work)).await;
+    let output = unfinished.0.insert(work).await;
     unfinished.0 = None;
     output
 }

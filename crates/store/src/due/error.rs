@@ -107,8 +107,10 @@ impl WorkError {
 
     /// Whether the policy's own limits turned it away before any attempt.
     pub fn found_no_room(&self) -> bool {
-        matches!(self.stop, Some(Stop::RateLimited { .. } | Stop::AtCapacity { .. }))
-            && self.answer.is_none()
+        matches!(
+            self.stop,
+            Some(Stop::RateLimited { .. } | Stop::AtCapacity { .. } | Stop::LimitStoreAway)
+        ) && self.answer.is_none()
             && !self.failure.may_have_taken_effect
     }
 

@@ -1,14 +1,14 @@
 //! What the stores on Postgres share.
 
-mod batch;
 mod schema;
+mod shared;
 mod statements;
 mod transaction;
 
 use std::time::Duration;
 
-pub use batch::{Batcher, Joined, Turn};
 pub use schema::Schema;
+pub use shared::{Batcher, SharedStatement};
 use sqlx::{
     PgPool, Postgres,
     postgres::{PgArguments, PgRow},
@@ -16,7 +16,7 @@ use sqlx::{
 pub use statements::Statements;
 pub use transaction::OwnTransaction;
 
-use crate::{AnyTransaction, Connections, HeldConnection, StoreError, sqlstate};
+use crate::{AnyTransaction, Connections, HeldConnection, StoreError};
 
 /// A statement with its arguments.
 pub type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
@@ -44,7 +44,7 @@ impl Table {
     ///
     /// # Errors
     /// The pool's or the server's.
-    pub async fn open(pool: PgPool, schema: &Schema) -> sqlx::Result<Self> {
+    pub async fn open(pool: PgPool, schema: &Schema<'_>) -> sqlx::Result<Self> {
         schema.migrate(&pool).await?;
         let statements = Statements::of(&pool).await?;
         let reserve = pool.options().clone().min_connections(0).max_connections(RESERVE);
@@ -67,7 +67,7 @@ impl Table {
     /// The server's.
     pub async fn fetch_in(
         &self,
-        transaction: &mut dyn AnyTransaction<Postgres>,
+        transaction: &mut dyn AnyTransaction<Database = Postgres>,
         query: Query<'_>,
     ) -> sqlx::Result<Vec<PgRow>> {
         transaction.rows(query.persistent(self.statements == Statements::Named)).await
@@ -111,19 +111,5 @@ impl Table {
         let mut connection = self.connection().await?;
         let rows = self.statements.fetch(&mut connection, query).await;
         rows.map_err(|error| connection.failed(error.into()))
-    }
-}
-
-impl HeldConnection<Postgres> {
-    /// If `error` refuses a write as a standby does, [leaves the server](Self::leave_server), and
-    /// marks the error as [`StoreError::NotSent`].
-    pub fn failed(&mut self, error: StoreError) -> StoreError {
-        match (error.downcast_ref().is_some_and(sqlstate::is_read_only), error) {
-            (true, StoreError::Backend(cause)) => {
-                self.leave_server();
-                StoreError::NotSent(cause)
-            }
-            (_, error) => error,
-        }
     }
 }

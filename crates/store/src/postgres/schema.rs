@@ -7,17 +7,17 @@ const VERSION_PREFIX: &str = "staunch schema ";
 
 /// One of staunch's tables, and how to bring it up to date.
 #[derive(Debug)]
-pub struct Schema {
+pub struct Schema<'a> {
     /// The table's name, which needs no quotes.
     pub table: &'static str,
     /// The key of the advisory lock that lets one process at a time migrate it.
     pub lock: [u8; 8],
     /// The SQL that makes each version from the one before, starting with version 1. Each must be
     /// safe to run again, and must leave a table that the release before can still use.
-    pub versions: &'static [&'static str],
+    pub versions: &'a [&'static str],
 }
 
-impl Schema {
+impl Schema<'_> {
     /// Creates or upgrades the table. If it is up to date, or newer, the role needs no right to
     /// change it.
     ///

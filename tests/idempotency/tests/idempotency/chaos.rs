@@ -14,11 +14,12 @@ use redis::AsyncTypedCommands;
 use redis::aio::MultiplexedConnection;
 use staunch_idempotency::store::{Action, Page, Record, RecordId, Reply, Step, async_trait};
 use staunch_idempotency::{
-    Claim, Doubt, Error, Idempotency, Outcome, PostgresStore, Recovery, RedisStore, Status, Store,
-    StoreError,
+    Claim, Doubt, Error, Idempotency, MySqlStore, Outcome, PostgresStore, Recovery, RedisStore,
+    Status, Store, StoreError,
 };
 use testkit::{
-    Cluster, Postgres, Proxy, RedisConfig, RedisServer, Sentinel, Worker, wait_for, worker,
+    Cluster, Flavor, MySql, Postgres, Proxy, RedisConfig, RedisServer, Sentinel, Worker, wait_for,
+    worker,
 };
 use tokio::time::{Instant, sleep};
 
@@ -119,6 +120,8 @@ async fn connect(url: &str, mode: Mode) -> Idempotency {
     let store = wait_for("the store", || async {
         Some(if url.starts_with("postgres") {
             Arc::new(PostgresStore::connect(url).await.ok()?) as Arc<dyn Store>
+        } else if url.starts_with("mysql") {
+            Arc::new(MySqlStore::connect(url).await.ok()?) as Arc<dyn Store>
         } else {
             let replicas = usize::from(url.contains("sentinel"));
             let redis = staunch_redis::Redis::connect(url).await.ok()?;
@@ -196,6 +199,7 @@ enum Deployment {
     Sentinel(Box<Sentinel>),
     Cluster(Cluster),
     Postgres(Postgres, Proxy),
+    MySql(MySql, Proxy),
 }
 
 impl Deployment {
@@ -211,12 +215,28 @@ impl Deployment {
         Self::Postgres(server, proxy)
     }
 
+    async fn mysql(flavor: Flavor) -> Self {
+        let server = MySql::start(flavor).await;
+        let proxy = Proxy::start(server.port(), setting("CHAOS_SEED", 1)).await;
+        Self::MySql(server, proxy)
+    }
+
+    fn proxy(&self) -> Option<&Proxy> {
+        match self {
+            Self::Single(_, proxy) | Self::Postgres(_, proxy) | Self::MySql(_, proxy) => {
+                Some(proxy)
+            }
+            Self::Sentinel(_) | Self::Cluster(_) => None,
+        }
+    }
+
     fn url(&self) -> String {
         match self {
             Self::Single(server, proxy) => server.url_via(proxy.port()),
             Self::Sentinel(sentinel) => sentinel.url(),
             Self::Cluster(cluster) => cluster.url(),
             Self::Postgres(server, proxy) => server.url_via(proxy.port()),
+            Self::MySql(server, proxy) => server.url_via(proxy.port()),
         }
     }
 
@@ -225,12 +245,12 @@ impl Deployment {
             Self::Single(server, _) => vec![server],
             Self::Sentinel(sentinel) => vec![&sentinel.primary],
             Self::Cluster(cluster) => cluster.nodes.iter().collect(),
-            Self::Postgres(..) => vec![],
+            Self::Postgres(..) | Self::MySql(..) => vec![],
         }
     }
 
     async fn lose_replies(&self) {
-        if let Self::Single(_, proxy) | Self::Postgres(_, proxy) = self {
+        if let Some(proxy) = self.proxy() {
             proxy.drop_replies(0.05);
             sleep(ms(300)).await;
             return proxy.restore();
@@ -244,8 +264,8 @@ impl Deployment {
 
     /// Holds everything up for longer than a lease.
     async fn stall(&self) {
-        match self {
-            Self::Single(_, proxy) | Self::Postgres(_, proxy) => {
+        match self.proxy() {
+            Some(proxy) => {
                 proxy.stall();
                 sleep(ms(1000)).await;
                 proxy.restore();
@@ -264,6 +284,7 @@ impl Deployment {
         match self {
             Self::Single(server, _) => server.restart().await,
             Self::Postgres(server, _) => server.restart().await,
+            Self::MySql(server, _) => server.restart().await,
             Self::Sentinel(sentinel) => {
                 sentinel.fail_over().await;
                 return "failovers";
@@ -336,9 +357,7 @@ async fn run(mut deployment: Deployment, mode: Mode) -> usize {
                 deployment.stall().await;
                 "stalls"
             }
-            8 if let Deployment::Single(_, proxy) | Deployment::Postgres(_, proxy) =
-                &deployment =>
-            {
+            8 if let Some(proxy) = deployment.proxy() => {
                 proxy.silence_open_connections();
                 "silences"
             }
@@ -478,6 +497,16 @@ async fn no_effect_doubles_on_a_cluster() {
 #[tokio::test]
 async fn no_effect_doubles_on_postgres() {
     assert_eq!(run(Deployment::postgres().await, Mode::Duplicates).await, 0);
+}
+
+#[tokio::test]
+async fn no_effect_doubles_on_mariadb() {
+    assert_eq!(run(Deployment::mysql(Flavor::MariaDb).await, Mode::Duplicates).await, 0);
+}
+
+#[tokio::test]
+async fn no_effect_doubles_on_mysql() {
+    assert_eq!(run(Deployment::mysql(Flavor::MySql).await, Mode::Duplicates).await, 0);
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod detached;
 mod doubt;
 mod machine;
 mod memory;
+mod mysql_and_sqlite;
 mod postgres;
 mod redis;
 mod settling;

@@ -10,9 +10,9 @@ use staunch_sql::Database;
 use crate::support::*;
 
 macro_rules! check_every_order {
-    ($db:expr) => {{
+    ($db:expr, $migration:expr) => {{
         let db = $db;
-        raw_sql(barrier::MIGRATION).execute(db.pool()).await.unwrap();
+        raw_sql($migration).execute(db.pool()).await.unwrap();
         let [usual, early] = ["usual", "early"].map(|id| StepKey::new("order", id, "reserve"));
         let mut rolled_back = db.begin();
         assert_eq!(barrier::enter(&mut rolled_back, early).await.unwrap(), Proceed);
@@ -34,8 +34,10 @@ macro_rules! check_every_order {
             });
             assert_eq!(passage.await.unwrap().unwrap(), expected, "{key}");
         }
-        let age = "UPDATE staunch_saga_barrier SET first_seen = '2001-01-01' WHERE step = $1";
-        sqlx::query(age).bind(usual.to_string()).execute(db.pool()).await.unwrap();
+        let age = format!(
+            "UPDATE staunch_saga_barrier SET first_seen = '2001-01-01' WHERE step = '{usual}'"
+        );
+        raw_sql(sqlx::AssertSqlSafe(age)).execute(db.pool()).await.unwrap();
         assert_eq!(barrier::purge(db.pool(), ms(86_400_000)).await.unwrap(), 1);
         assert_eq!(barrier::enter(db.pool(), early).await.unwrap(), TooLate);
     }};
@@ -44,9 +46,16 @@ macro_rules! check_every_order {
 #[tokio::test]
 async fn a_repeat_an_early_undo_and_a_late_step_have_no_effect() {
     let rig = Rig::start(1).await;
-    check_every_order!(rig.db.clone());
+    check_every_order!(rig.db.clone(), barrier::MIGRATION);
+    for flavor in testkit::Flavor::ALL {
+        let rig = MySqlRig::start(flavor, 1).await;
+        check_every_order!(rig.db.clone(), barrier::MYSQL_MIGRATION);
+    }
     let pool = sqlx::sqlite::SqlitePoolOptions::new().max_connections(1);
-    check_every_order!(Database::new(pool.connect("sqlite::memory:").await.unwrap()));
+    check_every_order!(
+        Database::new(pool.connect("sqlite::memory:").await.unwrap()),
+        barrier::MIGRATION
+    );
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! What holds on PostgreSQL and on SQLite alike.
+//! What holds on every database alike.
 
 macro_rules! suite {
     () => {
@@ -66,7 +66,7 @@ macro_rules! suite {
             let ((db, _server), hooks, runs) =
                 (start(1).await, Counter::default(), &Counter::default());
             for (ending, is_lent) in
-                [("COMMIT", false), ("ROLLBACK", false), ("END", true), ("ROLLBACK", true)]
+                [("COMMIT", false), ("ROLLBACK", false), ("COMMIT", true), ("ROLLBACK", true)]
             {
                 let work = async |tx: &mut staunch_sql::Transaction<Db>| {
                     tx.after_commit_or_doubt(hooks.hook());
@@ -99,7 +99,7 @@ macro_rules! suite {
         async fn a_batch_whose_rows_are_read_in_part_is_not_committed_in_part() {
             let (db, _server) = start(1).await;
             let batch =
-                "INSERT INTO items (id) VALUES (1) RETURNING id; INSERT INTO items (id) VALUES (1)";
+                "INSERT INTO items (id) VALUES (1); SELECT 1; INSERT INTO items (id) VALUES (1)";
             let mut tx = db.begin();
             assert!(
                 sqlx::Executor::fetch_one(&mut tx, batch).await.is_err()
@@ -216,8 +216,8 @@ macro_rules! suite {
                 db.run(policy, |mut tx| async move {
                     let (n,): (i64,) = query_as("SELECT n FROM items").fetch_one(&mut tx).await?;
                     if n > 0 {
-                        let sell = query("UPDATE items SET n = $1 - 1 WHERE n = $1").bind(n);
-                        tx.update_versioned(sell).await?;
+                        let sell = format!("UPDATE items SET n = {n} - 1 WHERE n = {n}");
+                        tx.update_versioned(sqlx::AssertSqlSafe(sell)).await?;
                     }
                     Ok::<_, sqlx::Error>(n > 0)
                 })
@@ -302,16 +302,10 @@ mod postgres {
 }
 
 mod sqlite {
-    use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
-
     type Db = sqlx::Sqlite;
 
     async fn start(connections: u32) -> (Database<Db>, tempfile::TempDir) {
-        let folder = tempfile::tempdir().unwrap();
-        let file = SqliteConnectOptions::new().filename(folder.path().join("db"));
-        let file = file.create_if_missing(true).synchronous(SqliteSynchronous::Off);
-        let pool = SqlitePoolOptions::new().max_connections(connections).connect_lazy_with(file);
-        query(TABLE).execute(&pool).await.unwrap();
+        let (pool, folder) = sqlite(connections).await;
         (Database::new(pool), folder)
     }
 
@@ -328,6 +322,25 @@ mod sqlite {
         query("PRAGMA busy_timeout = 100").execute(&mut tx).await.unwrap();
         query(INSERT).bind(1).execute(&mut tx).await.unwrap();
         assert_eq!(staunch_sql::failure(&tx.commit().await.unwrap_err()).class, Class::Conflict);
+    }
+
+    suite!();
+}
+
+crate::support::on_both_flavors! {
+    type Db = sqlx::MySql;
+
+    const INSERT: &str = "INSERT INTO items (id) VALUES (?)";
+
+    async fn start(connections: u32) -> (Database<Db>, MySqlRig) {
+        let rig = MySqlRig::start(FLAVOR, connections).await;
+        (rig.db.clone(), rig)
+    }
+
+    async fn assert_outside_transaction(connection: &mut sqlx::MySqlConnection) {
+        let probe = "SAVEPOINT probe; RELEASE SAVEPOINT probe";
+        let error = sqlx::raw_sql(probe).execute(connection).await.unwrap_err();
+        assert!(error.to_string().contains("does not exist"), "{error}");
     }
 
     suite!();

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{PgPool, query, query_as, query_scalar, raw_sql};
+use sqlx::{AssertSqlSafe, PgPool, query, query_as, raw_sql};
 use staunch_core::Class;
 use staunch_policy::Policy;
 use staunch_retry::Retry;
 use staunch_saga::{
-    Context, Outputs, PostgresStore, Saga, StepError,
+    Context, MySqlStore, Outputs, PostgresStore, Saga, Status, StepError,
     barrier::{self, Passage},
 };
-use testkit::{Worker, wait_until, worker};
+use testkit::{Worker, wait_for, worker};
 
 use crate::support::*;
 
@@ -79,7 +79,9 @@ async fn service<O>(
     }
 }
 
-async fn define(url: &str, idempotent: bool, doomed: bool) -> Saga<Case, impl Outputs + use<>> {
+/// `urls` has the services' Postgres, and then the log's server.
+async fn define(urls: &str, idempotent: bool, doomed: bool) -> Saga<Case, impl Outputs + use<>> {
+    let (url, log) = urls.split_once(' ').unwrap();
     let pool = sqlx::postgres::PgPoolOptions::new().max_connections(4).connect(url).await.unwrap();
     let policy = Policy::builder("test").retry(Retry::new()).build().unwrap();
     macro_rules! steps {
@@ -99,7 +101,10 @@ async fn define(url: &str, idempotent: bool, doomed: bool) -> Saga<Case, impl Ou
     // However busy the machine, the doomed process keeps its leases until it is killed.
     let saga = saga.lease(ms(if doomed { 600_000 } else { 6000 }));
     let saga = saga.retry_for(Duration::ZERO).settle_for(ms(10));
-    saga.build(PostgresStore::new(pool).await.unwrap()).unwrap()
+    match log.starts_with("mysql") {
+        true => saga.build(MySqlStore::connect(log).await.unwrap()).unwrap(),
+        false => saga.build(PostgresStore::new(pool).await.unwrap()).unwrap(),
+    }
 }
 
 async fn be_a_worker(role: &str, url: &str) {
@@ -126,12 +131,25 @@ async fn killed_at_every_boundary_each_saga_ends_wholly_done_or_wholly_undone() 
         let (role, url) = orders.split_once(' ').unwrap();
         return be_a_worker(role, url).await;
     }
+    kill_at_every_boundary(None).await;
+}
+
+#[tokio::test]
+async fn the_same_holds_with_the_log_on_mysql_and_mariadb() {
+    for flavor in testkit::Flavor::ALL {
+        kill_at_every_boundary(Some(MySqlRig::start(flavor, 1).await)).await;
+    }
+}
+
+async fn kill_at_every_boundary(mysql: Option<MySqlRig>) {
     let (rig, cases) = (Rig::start(1).await, cases());
+    let log = mysql.as_ref().map_or_else(|| rig.server.url(), |it| it.database.url());
+    let urls = format!("{} {log}", rig.server.url());
     let calls = "CREATE TABLE calls (number serial, saga text, step int, undo bool, effect bool)";
     for sql in [calls, barrier::MIGRATION] {
         raw_sql(sql).execute(&rig.direct).await.unwrap();
     }
-    let spawn = |role| Worker::spawn(TEST, format!("{role} {}", rig.server.url()));
+    let spawn = |role| Worker::spawn(TEST, format!("{role} {urls}"));
     let (mut doomed, mut workers) = (spawn("doomed"), [spawn("worker"), spawn("worker")]);
     for _ in &cases {
         assert_eq!(doomed.hear().await.unwrap(), "at a boundary");
@@ -140,17 +158,26 @@ async fn killed_at_every_boundary_each_saga_ends_wholly_done_or_wholly_undone() 
         assert_eq!(worker.hear().await.unwrap(), "working");
     }
     doomed.kill();
-    let expired = query("UPDATE staunch_sagas SET due = now() WHERE status = 'active'");
-    assert_eq!(expired.execute(&rig.direct).await.unwrap().rows_affected(), 56);
-    wait_until("every saga to end", || async {
-        let active = "SELECT count(*) = 0 FROM staunch_sagas WHERE status = 'active'";
-        query_scalar(active).fetch_one(&rig.direct).await.unwrap()
-    })
-    .await;
+    let expire = |time| {
+        AssertSqlSafe(format!("UPDATE staunch_sagas SET due = {time} WHERE status = 'active'"))
+    };
+    let expired = match &mysql {
+        Some(mysql) => query(expire("unix_timestamp() * 1000000"))
+            .execute(&mysql.direct)
+            .await
+            .unwrap()
+            .rows_affected(),
+        None => query(expire("now()")).execute(&rig.direct).await.unwrap().rows_affected(),
+    };
+    assert_eq!(expired, 56);
 
+    let sagas = [define(&urls, false, false).await, define(&urls, true, false).await];
     for (id, case) in cases.iter().enumerate() {
-        let status = query_scalar("SELECT status FROM staunch_sagas WHERE id = $1");
-        let status: String = status.bind(id.to_string()).fetch_one(&rig.direct).await.unwrap();
+        let status = wait_for("the saga to end", || async {
+            let status = sagas[usize::from(case.idempotent)].status(&id.to_string()).await;
+            status.unwrap().filter(|status| *status != Status::Active)
+        });
+        let status = status.await.name();
         let calls =
             query_as("SELECT step, undo, effect FROM calls WHERE saga = $1 ORDER BY number");
         let calls: Vec<(i32, bool, bool)> =

@@ -1,4 +1,4 @@
-//! The outbox, on PostgreSQL and on SQLite alike.
+//! The outbox, on every database alike.
 
 use std::{
     sync::{Arc, Mutex},
@@ -366,17 +366,59 @@ mod postgres {
 }
 
 mod sqlite {
-    use sqlx::sqlite::{SqliteConnectOptions, SqliteSynchronous};
-
     use super::*;
 
     type Db = sqlx::Sqlite;
 
     async fn start() -> (Pool<Db>, tempfile::TempDir) {
-        let folder = tempfile::tempdir().unwrap();
-        let file = SqliteConnectOptions::new().filename(folder.path().join("db"));
-        let file = file.create_if_missing(true).synchronous(SqliteSynchronous::Off);
-        (Pool::connect_with(file).await.unwrap(), folder)
+        sqlite(10).await
+    }
+
+    suite!();
+}
+
+on_both_flavors! {
+    use super::*;
+
+    type Db = sqlx::MySql;
+
+    async fn start() -> (Pool<Db>, MySqlRig) {
+        let rig = MySqlRig::start(FLAVOR, 1).await;
+        (rig.direct.clone(), rig)
+    }
+
+    #[tokio::test]
+    async fn a_claim_that_is_cut_off_blocks_no_producer_and_frees_its_rows() {
+        let (rig, receiver) = (MySqlRig::start(FLAVOR, 4).await, Receiver::default());
+        let direct = Outbox::new("test", rig.direct.clone()).await.unwrap();
+        let outbox = Outbox::new("test", rig.db.pool().clone()).await.unwrap();
+        send(&rig.direct, &direct, &[(0, Some("a"))]).await;
+        // This holds the claim in the middle of its transaction.
+        let slow = "CREATE TRIGGER slow BEFORE UPDATE ON staunch_outbox FOR EACH ROW DO sleep(1)";
+        rig.direct.execute(slow).await.unwrap();
+        spawn(receiver.courier(&outbox, &bare(), |_, _| None).idempotent().lease(ms(4000)));
+        wait_until("the claim", || async { rig.running("DO sleep%").await > 0 }).await;
+        let mut tx = rig.direct.begin().await.unwrap();
+        tx.execute("SET innodb_lock_wait_timeout = 1").await.unwrap();
+        direct.enqueue(&mut tx, &1).order_key("a").await.unwrap();
+        direct.enqueue(&mut tx, &2).await.unwrap();
+        tx.commit().await.unwrap();
+        assert_eq!((rig.running("DO sleep%").await, receiver.messages()), (1, vec![]));
+        rig.proxy.silence_open_connections();
+        rig.direct.execute("DROP TRIGGER slow").await.unwrap();
+        until_counts(&direct, [0; 3]).await;
+        assert_eq!(Vec::from_iter(receiver.messages().into_iter().filter(|it| *it < 2)), [0, 1]);
+    }
+
+    #[tokio::test]
+    async fn keys_that_a_collation_takes_for_one_hold_up_only_themselves_and_are_forgotten() {
+        let (pool, outbox, receiver, _server) = open().await;
+        send(&pool, &outbox, &[(0, Some("a")), (1, Some("A")), (2, Some("a ")), (3, Some("á"))]).await;
+        pool.execute("UPDATE staunch_outbox_keys SET used = 0").await.unwrap();
+        spawn(receiver.courier(&outbox, &bare(), |it, _| (it == 0).then_some(Class::Permanent)));
+        until_counts(&outbox, [0, 1, 0]).await;
+        let keys = || query_scalar::<_, i64>("SELECT count(*) FROM staunch_outbox_keys").fetch_one(&pool);
+        wait_until("the keys' rows to go", || async { keys().await.unwrap() == 0 }).await;
     }
 
     suite!();

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use sqlx::{PgPool, Postgres, postgres::PgPoolOptions, query_scalar, raw_sql};
+use sqlx::{AssertSqlSafe, Executor, FromRow, MySql, Pool, Postgres, pool::PoolOptions};
 use staunch_core::Class;
-use staunch_outbox::{DeliveryError, Outbox, Pile};
+use staunch_outbox::{Backend, DeliveryError, Outbox, Pile};
 use staunch_policy::Policy;
-use testkit::{Proxy, Worker, worker};
+use staunch_sql::Database;
+use testkit::{Flavor, Proxy, Worker, worker};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep},
@@ -24,10 +25,10 @@ const IN_TRANSACTION: u32 = 50;
 type Numbered = (u32, Option<(i32, i32)>);
 
 /// Each line that it prints is an effect. A pipe keeps those that were written before a kill.
-async fn be_a_courier(orders: &str) {
+async fn be_a_courier<DB: Backend>(orders: &str) {
     let (repeats, url) = orders.split_once(' ').unwrap();
-    let pool = PgPoolOptions::new().max_connections(4).connect_lazy(url).unwrap();
-    let open = || async { Outbox::<Numbered, Postgres>::new("test", pool.clone()).await.ok() };
+    let pool = PoolOptions::new().max_connections(4).connect_lazy(url).unwrap();
+    let open = || async { Outbox::<Numbered, DB>::new("test", pool.clone()).await.ok() };
     let outbox = testkit::wait_for("the database", open).await;
     let courier = outbox.deliver(&Policy::builder("test").build().unwrap(), async |delivery| {
         let (number, is_first) = (delivery.message().0, delivery.attempts() == 0);
@@ -45,16 +46,23 @@ async fn be_a_courier(orders: &str) {
 }
 
 /// Gives what it committed. Transactions overlap, and one in ten rolls back.
-async fn produce(pool: PgPool, first: u32, count: u32) -> Vec<Numbered> {
+async fn produce<DB>(pool: Pool<DB>, first: u32, count: u32) -> Vec<Numbered>
+where
+    DB: Backend + staunch_sql::Backend,
+    (i32,): for<'r> FromRow<'r, DB::Row>,
+{
+    let db = Database::new(pool.clone());
     let outbox = Outbox::<Numbered, _>::new("test", pool.clone()).await.unwrap();
     let (mut random, mut committed, mut numbers) =
         (StdRng::seed_from_u64(first.into()), vec![], first..);
     while committed.len() < count as usize {
-        let (mut tx, mut messages) = (pool.begin().await.unwrap(), vec![]);
-        let next =
-            query_scalar("UPDATE places SET place = place + 10 WHERE key = $1 RETURNING place");
+        let (mut tx, mut messages) = (db.begin(), vec![]);
         let key = random.random_range(0..ORDER_KEYS);
-        let place: i32 = next.bind(key).fetch_one(&mut *tx).await.unwrap();
+        let next = format!(
+            "UPDATE places SET place = place + 10 WHERE id = {key}; SELECT place FROM places WHERE id = {key}"
+        );
+        let (place,) =
+            <(i32,)>::from_row(&tx.fetch_one(AssertSqlSafe(next)).await.unwrap()).unwrap();
         for (index, number) in (0..IN_TRANSACTION as i32).zip(&mut numbers) {
             let message = (number, (index < 10).then_some((key, place + index)));
             let enqueue = outbox.enqueue(&mut tx, &message);
@@ -113,21 +121,37 @@ impl Run {
     }
 }
 
-async fn run(messages: u32, claims_to_be_idempotent: bool) -> Run {
-    let rig = Rig::start(1).await;
-    let places = "CREATE TABLE places (key int PRIMARY KEY, place int);
-        INSERT INTO places SELECT generate_series(0, 9999), 0";
-    raw_sql(places).execute(&rig.direct).await.unwrap();
-    let outbox = Outbox::<Numbered, _>::new("test", rig.direct.clone()).await.unwrap();
-    let proxies =
-        [Proxy::start(rig.server.port(), 1).await, Proxy::start(rig.server.port(), 2).await];
+async fn run_on_postgres(messages: u32, claims_to_be_idempotent: bool) -> Run {
+    let server = testkit::Postgres::start().await;
+    run::<Postgres>(server.port(), |port| server.url_via(port), messages, claims_to_be_idempotent)
+        .await
+}
+
+async fn run<DB>(
+    port: u16,
+    url_via: impl Fn(u16) -> String,
+    messages: u32,
+    claims_to_be_idempotent: bool,
+) -> Run
+where
+    DB: Backend + staunch_sql::Backend,
+    (i32,): for<'r> FromRow<'r, DB::Row>,
+    for<'c> &'c Pool<DB>: Executor<'c, Database = DB>,
+{
+    let direct = Pool::<DB>::connect(&url_via(port)).await.unwrap();
+    let rows = Vec::from_iter((0..ORDER_KEYS).map(|key| format!("({key}, 0)"))).join(",");
+    let places = format!(
+        "CREATE TABLE places (id int PRIMARY KEY, place int); INSERT INTO places VALUES {rows}"
+    );
+    direct.execute(AssertSqlSafe(places)).await.unwrap();
+    let outbox = Outbox::<Numbered, _>::new("test", direct.clone()).await.unwrap();
+    let proxies = [Proxy::start(port, 1).await, Proxy::start(port, 2).await];
     let spawn = |index: usize| {
-        let url = rig.server.url_via(proxies[index].port());
-        Worker::spawn(TEST, format!("{claims_to_be_idempotent} {url}"))
+        Worker::spawn(TEST, format!("{claims_to_be_idempotent} {}", url_via(proxies[index].port())))
     };
     let mut couriers = [spawn(0), spawn(1)];
     let mut producers =
-        JoinSet::from_iter((0..4).map(|it| produce(rig.direct.clone(), it << 24, messages / 4)));
+        JoinSet::from_iter((0..4).map(|it| produce(direct.clone(), it << 24, messages / 4)));
     let mut run = Run { committed: HashMap::new(), effects: Vec::new(), doubts: 0 };
 
     let mut faults = 0;
@@ -193,9 +217,12 @@ async fn run(messages: u32, claims_to_be_idempotent: bool) -> Run {
 #[tokio::test(flavor = "multi_thread")]
 async fn through_kills_pauses_and_cuts_each_message_takes_effect_once_in_order() {
     if let Some(orders) = worker::orders() {
-        return be_a_courier(&orders).await;
+        return match orders.contains("mysql:") {
+            true => be_a_courier::<MySql>(&orders).await,
+            false => be_a_courier::<Postgres>(&orders).await,
+        };
     }
-    let mut run = run(100_000, false).await;
+    let mut run = run_on_postgres(100_000, false).await;
     assert_eq!(run.faults(), Faults::default());
     assert!(run.committed.len() >= 100_000 && run.doubts > 0);
 
@@ -206,10 +233,20 @@ async fn through_kills_pauses_and_cuts_each_message_takes_effect_once_in_order()
     assert_eq!(run.faults(), Faults { lost: 1, rolled_back: 1, out_of_order: 1, repeated: 0 });
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn the_same_holds_on_mysql_and_mariadb() {
+    for flavor in Flavor::ALL {
+        let database = flavor.database().await;
+        let mut run =
+            run::<MySql>(database.port(), |port| database.url_via(port), 20_000, false).await;
+        assert_eq!(run.faults(), Faults::default(), "{flavor:?}");
+    }
+}
+
 /// The control: the same faults do repeat effects when the courier is told that they may.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_courier_that_is_called_idempotent_repeats_effects_and_loses_none() {
-    let faults = run(20_000, true).await.faults();
+    let faults = run_on_postgres(20_000, true).await.faults();
     assert!(faults.repeated > 0);
     assert_eq!(faults, Faults { repeated: faults.repeated, ..Faults::default() });
 }

@@ -10,7 +10,7 @@ use sqlx::{PgPool, postgres::PgPoolOptions};
 use staunch_policy::Policy;
 use staunch_retry::{Retry, Rule};
 use staunch_sql::Database;
-use testkit::{Postgres, Proxy};
+use testkit::{Flavor, MySqlDatabase, Postgres, Proxy};
 
 pub const TABLE: &str = "CREATE TABLE items (id bigint PRIMARY KEY, n bigint NOT NULL DEFAULT 0)";
 pub const INSERT: &str = "INSERT INTO items (id) VALUES ($1)";
@@ -60,6 +60,68 @@ impl Rig {
         })
         .await;
     }
+}
+
+/// As [`Rig`], on MySQL or MariaDB.
+pub struct MySqlRig {
+    pub db: Database<sqlx::MySql>,
+    pub direct: sqlx::MySqlPool,
+    pub proxy: Proxy,
+    pub database: MySqlDatabase,
+}
+
+impl MySqlRig {
+    pub async fn start(flavor: Flavor, connections: u32) -> Self {
+        Self::on(flavor.database().await, connections).await
+    }
+
+    pub async fn on(database: MySqlDatabase, connections: u32) -> Self {
+        let proxy = Proxy::start(database.port(), 1).await;
+        let direct = sqlx::MySqlPool::connect(&database.url()).await.unwrap();
+        sqlx::raw_sql(TABLE).execute(&direct).await.unwrap();
+        let pool = sqlx::mysql::MySqlPoolOptions::new().max_connections(connections);
+        let pool = pool.test_before_acquire(false).connect_lazy(&database.url_via(proxy.port()));
+        Self { db: Database::new(pool.unwrap()), direct, proxy, database }
+    }
+
+    pub async fn ids(&self) -> Vec<i64> {
+        sqlx::query_scalar(IDS).fetch_all(&self.direct).await.unwrap()
+    }
+
+    /// How many sessions in this database are running a statement like `pattern`.
+    pub async fn running(&self, pattern: &str) -> i64 {
+        let sql = "SELECT count(*) FROM information_schema.processlist
+            WHERE db = database() AND id <> connection_id() AND info LIKE ?";
+        sqlx::query_scalar(sql).bind(pattern).fetch_one(&self.direct).await.unwrap()
+    }
+}
+
+/// Makes two modules of the same items, with `FLAVOR` as MariaDB and as MySQL.
+macro_rules! on_both_flavors {
+    ($($item:item)*) => {
+        mod mariadb {
+            const FLAVOR: testkit::Flavor = testkit::Flavor::MariaDb;
+            $($item)*
+        }
+
+        mod mysql {
+            const FLAVOR: testkit::Flavor = testkit::Flavor::MySql;
+            $($item)*
+        }
+    };
+}
+
+pub(crate) use on_both_flavors;
+
+pub async fn sqlite(connections: u32) -> (sqlx::SqlitePool, tempfile::TempDir) {
+    use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
+
+    let folder = tempfile::tempdir().unwrap();
+    let file = SqliteConnectOptions::new().filename(folder.path().join("db"));
+    let file = file.create_if_missing(true).synchronous(SqliteSynchronous::Off);
+    let pool = SqlitePoolOptions::new().max_connections(connections).connect_lazy_with(file);
+    sqlx::query(TABLE).execute(&pool).await.unwrap();
+    (pool, folder)
 }
 
 #[derive(Clone, Default)]

@@ -4,6 +4,8 @@ mod backlog;
 mod batches;
 mod deployments;
 mod doubts;
+mod mysql;
+mod parts;
 mod postgres;
 mod redis;
 mod schema;

@@ -1,80 +1,15 @@
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures_util::future::join_all;
 use sqlx::{PgPool, postgres::PgPoolOptions};
-use staunch::{
-    Policy,
-    idempotency::{self, Error, Idempotency, StoreError},
-    saga::{
-        self,
-        store::{Lease, Owner, Store},
-    },
-    sql::Database,
-};
+use staunch::idempotency::{self, Error, Idempotency, StoreError};
 use testkit::{PgBouncer, Postgres, Proxy};
 use tokio::time::{sleep, timeout};
 
-use crate::support::*;
-
-const POOL: u32 = 4;
-/// Longer than a write takes on a busy machine, and shorter than staunch's own limits.
-const PATIENCE: Duration = ms(1500);
-
-/// Each part that writes to Postgres, on a pool of its own.
-enum Part {
-    Records(Idempotency),
-    Sagas(saga::PostgresStore),
-    Transactions(Database<sqlx::Postgres>),
-}
-
-impl Part {
-    async fn all(url: &str) -> [Self; 3] {
-        let pool = async || {
-            let pool = PgPoolOptions::new().max_connections(POOL).connect_lazy(url).unwrap();
-            drop(join_all((0..POOL).map(|_| pool.acquire())).await);
-            pool
-        };
-        let records = idempotency::PostgresStore::new(pool().await).await.unwrap();
-        [
-            Self::Records(Idempotency::new("charge", records)),
-            Self::Sagas(saga::PostgresStore::new(pool().await).await.unwrap()),
-            Self::Transactions(Database::new(pool().await)),
-        ]
-    }
-
-    async fn write(&self) -> bool {
-        static NUMBERS: AtomicU64 = AtomicU64::new(0);
-        match self {
-            Self::Records(calls) => charge(calls, NUMBERS.fetch_add(1, Relaxed)).await.is_ok(),
-            Self::Sagas(log) => {
-                let lease = Lease { owner: Owner::random(), length: ms(1000) };
-                log.renew("order", "17", lease).await.is_ok()
-            }
-            Self::Transactions(db) => {
-                let insert = |mut tx| async move {
-                    sqlx::query("INSERT INTO items DEFAULT VALUES")
-                        .persistent(false)
-                        .execute(&mut tx)
-                        .await
-                };
-                db.run(&Policy::standard("db"), insert).await.is_ok()
-            }
-        }
-    }
-
-    /// Makes `count` writes at once, whose callers leave after `patience`. Gives the successes.
-    async fn burst(&self, count: usize, patience: Duration) -> usize {
-        let writes = join_all((0..count).map(|_| timeout(patience, self.write()))).await;
-        writes.into_iter().filter(|written| *written == Ok(true)).count()
-    }
-
-    async fn recovers(&self) {
-        testkit::wait_until("full service", || async { self.burst(8, PATIENCE).await == 8 }).await;
-    }
-}
+use crate::{
+    parts::{self, POOL, Part},
+    support::*,
+};
 
 async fn start() -> (Postgres, PgPool, Proxy) {
     let server = Postgres::start().await;
@@ -89,36 +24,14 @@ async fn start() -> (Postgres, PgPool, Proxy) {
 async fn every_part_replaces_connections_that_fall_silent() {
     let (server, _, proxy) = start().await;
     let parts = Part::all(&server.url_via(proxy.port())).await;
-    // The sockets fall silent under load, so each is at another point of its conversation.
-    let is_silent = std::cell::Cell::new(false);
-    let silence = async {
-        sleep(ms(200)).await;
-        proxy.silence_open_connections();
-        is_silent.set(true);
-    };
-    let work = async |part: &Part| {
-        while !is_silent.get() {
-            part.burst(8, PATIENCE).await;
-        }
-    };
-    tokio::join!(silence, join_all(parts.iter().map(work)));
-    join_all(parts.iter().map(Part::recovers)).await;
+    parts::replace_connections_that_fall_silent(&parts, &proxy).await;
 }
 
 #[tokio::test]
 async fn callers_who_leave_in_a_stall_do_not_churn_connections() {
     let (server, _, proxy) = start().await;
     let parts = Part::all(&server.url_via(proxy.port())).await;
-    let before = proxy.connections();
-    proxy.stall_replies();
-    for _ in 0..100 {
-        let written = join_all(parts.iter().map(|part| part.burst(20, ms(40)))).await;
-        assert_eq!(written, [0; 3]);
-    }
-    proxy.restore();
-    join_all(parts.iter().map(Part::recovers)).await;
-    let opened = proxy.connections() - before;
-    assert!(opened <= u64::from(3 * POOL * 5), "{opened} connections for 6,000 calls");
+    parts::do_not_churn_connections_in_a_stall(&parts, &proxy).await;
 }
 
 #[tokio::test]
@@ -129,14 +42,7 @@ async fn every_part_leaves_a_server_that_has_become_read_only() {
     let set = "ALTER DATABASE postgres SET default_transaction_read_only = on";
     sqlx::query(set).execute(&mut *admin).await.unwrap();
     let parts = Part::all(&server.url_via(proxy.port())).await;
-
-    let (before, began) = (proxy.connections(), tokio::time::Instant::now());
-    for _ in 0..100 {
-        assert_eq!(join_all(parts.iter().map(|part| part.burst(4, ms(20)))).await, [0; 3]);
-    }
-    let allowed = u64::from(3 * 2 * POOL) * (began.elapsed().as_secs() + 2);
-    assert!(proxy.connections() - before <= allowed, "{}", proxy.connections() - before);
-
+    parts::seldom_redial_a_server_that_refuses_writes(&parts, &proxy).await;
     sqlx::query("ALTER DATABASE postgres RESET ALL").execute(&mut *admin).await.unwrap();
     join_all(parts.iter().map(Part::recovers)).await;
 }

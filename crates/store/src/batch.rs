@@ -6,10 +6,8 @@
 use std::{collections::VecDeque, fmt, pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
 use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 
-use super::{Query, Table};
 use crate::StoreError;
 
 /// The server works on one statement while this process reads the other's reply.
@@ -20,22 +18,42 @@ const MOST_IN_STATEMENT: usize = 256;
 /// More than a server can answer within a step's time limit.
 const MOST_WAITING: usize = 250_000;
 
-/// The queue for steps of type `S`.
-pub struct Batcher<S: Send + 'static> {
-    table: Table,
-    statement: fn(&mut [S]) -> Query<'static>,
-    state: Mutex<State<S>>,
+/// What sends many steps as one statement.
+pub trait Carrier: Send + Sync + 'static {
+    /// What a caller asks for.
+    type Step: Send;
+    /// What it is told.
+    type Answer: Send;
+    /// What a statement is sent on.
+    type Connection: Send;
+
+    /// Borrows a connection.
+    fn connection(&self) -> impl Future<Output = Result<Self::Connection, StoreError>> + Send;
+
+    /// Gives an answer for each step, in order, or `None` if the server took the statement back.
+    /// It must wait only briefly for any lock.
+    fn send(
+        &self,
+        connection: Self::Connection,
+        steps: Vec<Self::Step>,
+    ) -> impl Future<Output = Result<Option<Vec<Self::Answer>>, StoreError>> + Send;
 }
 
-struct State<S: Send + 'static> {
-    waiting: VecDeque<Waiting<S>>,
+/// The queue for the steps of one carrier.
+pub struct Batcher<C: Carrier> {
+    carrier: C,
+    state: Mutex<State<C>>,
+}
+
+struct State<C: Carrier> {
+    waiting: VecDeque<Waiting<C>>,
     turns_taken: usize,
 }
 
-struct Waiting<S: Send + 'static> {
+struct Waiting<C: Carrier> {
     /// Whoever takes this first, its caller or a statement, decides whether it is sent.
-    step: Arc<Mutex<Option<S>>>,
-    reply: Reply<S>,
+    step: Arc<Mutex<Option<C::Step>>>,
+    reply: Reply<C>,
 }
 
 /// Takes a step back when it is dropped, unless a statement has it.
@@ -47,29 +65,32 @@ impl<S> Drop for Withdrawal<S> {
     }
 }
 
-type Reply<S> = oneshot::Sender<Result<Joined<S>, StoreError>>;
+type Reply<C> = oneshot::Sender<Result<Joined<C>, StoreError>>;
 
 /// What came of joining the queue.
-#[derive(Debug)]
-pub enum Joined<S: Send + 'static> {
+pub enum Joined<C: Carrier> {
     /// Nobody was waiting, so the caller sends its step itself.
-    First(Turn<S>),
-    /// The step was sent, and this is its row.
-    Answered(PgRow),
+    First(Turn<C>),
+    /// The step was sent, and this is its answer.
+    Answered(C::Answer),
     /// The shared statement was refused, perhaps for another step's sake, and did nothing. The
     /// caller sends its step itself.
     Refused,
 }
 
 /// The right to have a statement under way.
-#[derive(Debug)]
-pub struct Turn<S: Send + 'static>(Arc<Batcher<S>>);
+pub struct Turn<C: Carrier>(Arc<Batcher<C>>);
 
-impl<S: Send + 'static> Batcher<S> {
-    /// `statement` must give one row for each step, in order, and wait only briefly for any lock.
-    pub fn new(table: Table, statement: fn(&mut [S]) -> Query<'static>) -> Arc<Self> {
+impl<C: Carrier> Batcher<C> {
+    /// An empty queue.
+    pub fn new(carrier: C) -> Arc<Self> {
         let state = Mutex::new(State { waiting: VecDeque::new(), turns_taken: 0 });
-        Arc::new(Self { table, statement, state })
+        Arc::new(Self { carrier, state })
+    }
+
+    /// The carrier, for a step that goes alone.
+    pub fn carrier(&self) -> &C {
+        &self.carrier
     }
 
     /// Takes a turn, or else waits for a statement to carry `step`. If `patience` ends first, the
@@ -79,9 +100,9 @@ impl<S: Send + 'static> Batcher<S> {
     /// [`StoreError::NotSent`] if it was withdrawn or the queue is full, or the statement's error.
     pub async fn join(
         self: &Arc<Self>,
-        step: impl FnOnce() -> S,
+        step: impl FnOnce() -> C::Step,
         patience: impl Future<Output = ()>,
-    ) -> Result<Joined<S>, StoreError> {
+    ) -> Result<Joined<C>, StoreError> {
         let (step, mut answer) = {
             let mut state = self.state.lock();
             while state.waiting.pop_front_if(|it| it.reply.is_closed()).is_some() {}
@@ -90,7 +111,7 @@ impl<S: Send + 'static> Batcher<S> {
                 state.turns_taken += 1;
                 return Ok(Joined::First(Turn(self.clone())));
             } else if state.waiting.len() >= MOST_WAITING {
-                return Err(StoreError::not_sent("too many steps are waiting for Postgres"));
+                return Err(StoreError::not_sent("too many steps are waiting for the database"));
             }
             let (step, (reply, answer)) = (Arc::new(Mutex::new(Some(step()))), oneshot::channel());
             state.waiting.push_back(Waiting { step: step.clone(), reply });
@@ -118,14 +139,12 @@ impl<S: Send + 'static> Batcher<S> {
     async fn send_waiting(self: Arc<Self>) {
         let Some(turn) = self.turn_for_waiting() else { return };
         // Steps are taken only once there is a connection, so that until then they can leave.
-        let connection = self.table.connection().await;
-        let (mut steps, mut replies) = self.take_waiting();
-        let rows = match connection {
+        let connection = self.carrier.connection().await;
+        let (steps, mut replies) = self.take_waiting();
+        let answers = match connection {
             _ if steps.is_empty() => return,
             Err(error) => Err(error),
-            Ok(mut connection) => {
-                let rows =
-                    self.table.statements().fetch(&mut connection, (self.statement)(&mut steps));
+            Ok(connection) => {
                 let all_have_left = async {
                     for reply in &mut replies {
                         reply.closed().await;
@@ -133,22 +152,22 @@ impl<S: Send + 'static> Batcher<S> {
                 };
                 tokio::select! {
                     biased;
-                    rows = turn.during(rows) => rows.map_err(|it| connection.failed(it.into())),
+                    answers = turn.during(self.carrier.send(connection, steps)) => answers,
                     () = all_have_left => return,
                 }
             }
         };
-        let mut rows = rows.map(Vec::into_iter);
+        let mut answers = answers.map(|answers| answers.map(Vec::into_iter));
         for reply in replies {
-            let _ = reply.send(match &mut rows {
-                Ok(rows) => rows.next().map(Joined::Answered).ok_or(StoreError::Unreadable),
-                Err(error) if was_rolled_back(error) => Ok(Joined::Refused),
+            let _ = reply.send(match &mut answers {
+                Ok(Some(it)) => it.next().map(Joined::Answered).ok_or(StoreError::Unreadable),
+                Ok(None) => Ok(Joined::Refused),
                 Err(error) => Err(error.clone()),
             });
         }
     }
 
-    fn turn_for_waiting(self: &Arc<Self>) -> Option<Turn<S>> {
+    fn turn_for_waiting(self: &Arc<Self>) -> Option<Turn<C>> {
         let mut state = self.state.lock();
         (state.turns_taken < TURNS && !state.waiting.is_empty()).then(|| {
             state.turns_taken += 1;
@@ -156,7 +175,7 @@ impl<S: Send + 'static> Batcher<S> {
         })
     }
 
-    fn take_waiting(&self) -> (Vec<S>, Vec<Reply<S>>) {
+    fn take_waiting(&self) -> (Vec<C::Step>, Vec<Reply<C>>) {
         let mut state = self.state.lock();
         let wanted =
             std::iter::from_fn(|| state.waiting.pop_front()).filter(|it| !it.reply.is_closed());
@@ -167,14 +186,7 @@ impl<S: Send + 'static> Batcher<S> {
     }
 }
 
-/// Whether the server took the statement back, and kept the connection.
-fn was_rolled_back(error: &StoreError) -> bool {
-    let refusal = error.downcast_ref().and_then(sqlx::Error::as_database_error);
-    let refusal = refusal.and_then(|it| it.try_downcast_ref::<PgDatabaseError>());
-    error.may_have_applied() && refusal.is_some_and(|it| it.severity() == PgSeverity::Error)
-}
-
-impl<S: Send + 'static> Turn<S> {
+impl<C: Carrier> Turn<C> {
     /// Runs `work`, and ends the turn when it ends or has taken too long.
     pub async fn during<F: Future>(self, work: F) -> F::Output {
         let mut work = pin!(work);
@@ -186,7 +198,7 @@ impl<S: Send + 'static> Turn<S> {
     }
 }
 
-impl<S: Send + 'static> Drop for Turn<S> {
+impl<C: Carrier> Drop for Turn<C> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.turns_taken -= 1;
@@ -198,7 +210,7 @@ impl<S: Send + 'static> Drop for Turn<S> {
     }
 }
 
-impl<S: Send> fmt::Debug for Batcher<S> {
+impl<C: Carrier> fmt::Debug for Batcher<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batcher").field("waiting", &self.state.lock().waiting.len()).finish()
     }

@@ -1,4 +1,4 @@
--- One answer for each check, in the order of doctor.rs.
+-- One answer for each check, in the order of postgres.rs.
 SELECT pg_is_in_recovery(),
     current_setting('fsync') = 'off',
     current_setting('synchronous_commit') = 'off',

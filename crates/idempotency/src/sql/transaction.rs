@@ -1,17 +1,34 @@
 //! A record written in the user's own transaction, which makes the effect happen exactly once.
 
-use std::{any::Any, marker::PhantomData, sync::Arc};
+use std::marker::PhantomData;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::Postgres;
 use staunch_core::{SettingError, deadline::within_current};
-use staunch_store::{AnyTransaction, postgres::Statements};
+use staunch_store::AnyTransaction;
 
-use super::{PostgresStore, step::Session};
 use crate::codec::Serde;
-use crate::store::{Action, Payload, RecordId, Reply, State, Step, Token};
+use crate::store::{Action, Payload, RecordId, Reply, State, Step, Token, async_trait};
 use crate::{Error, Idempotency, Key, Outcome, Store, StoreError};
+
+/// A database whose transactions can hold a record: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
+pub trait Backend: Records {}
+
+impl<DB: Records> Backend for DB {}
+
+#[async_trait]
+pub trait Records: sqlx::Database {
+    /// Whether `store` keeps its records in this kind of database.
+    fn is_store(store: &dyn Store) -> bool;
+
+    /// Applies a claim or a result in the user's transaction. It waits for one that holds the row.
+    async fn apply_in(
+        store: &dyn Store,
+        transaction: &mut dyn AnyTransaction<Database = Self>,
+        id: &RecordId,
+        step: &Step,
+    ) -> Result<Reply, StoreError>;
+}
 
 /// What [`Idempotency::claim_in`] found.
 #[derive(Debug)]
@@ -30,14 +47,13 @@ pub struct TransactionClaim<T> {
     idempotency: Idempotency,
     id: RecordId,
     claim: Step,
-    statements: Statements,
     result: PhantomData<fn(&T)>,
 }
 
 impl Idempotency {
-    /// Claims a key inside your own transaction, staunch's or sqlx's, so that the record and the effect commit or roll
-    /// back together. The record goes to the [`PostgresStore`](crate::PostgresStore) table of the
-    /// transaction's database, so give this `Idempotency` a store on that database.
+    /// Claims a key inside your own transaction, staunch's or sqlx's, so that the record and the
+    /// effect commit or roll back together. The record goes to the transaction's database, so give
+    /// this `Idempotency` a store on that database.
     ///
     /// A duplicate waits on the first transaction's row, for at most
     /// [`max_wait`](Self::max_wait) or the store's timeout if that is longer. After any error,
@@ -60,22 +76,14 @@ impl Idempotency {
     /// ```
     pub async fn claim_in<T: Serialize + DeserializeOwned>(
         &self,
-        transaction: &mut impl AnyTransaction<Postgres>,
+        transaction: &mut impl AnyTransaction<Database: Backend>,
         key: &Key,
     ) -> Result<InTransaction<T>, Error> {
-        let Some(store) = as_postgres(&*self.0.store) else {
-            let fix =
-                "`claim_in` needs a `PostgresStore`, or other calls would not see its records";
-            let error = SettingError::new("store", format_args!("another kind"), fix);
-            return Err(Error::Setting(error.of(self.name())));
-        };
-        let statements = store.table.statements();
         let (id, settings) = (self.record_id(key)?, &self.0.settings);
         let claim = Action::Claim { lease: settings.lease };
         let claim = Step::new(Token::random(), key.fingerprint(), settings.doubt_window(), claim);
         let limit = settings.max_wait.max(settings.store_timeout);
-        let mut session = Session::Users(transaction, statements);
-        let reply = tokio::time::timeout(limit, session.write_first(&id, &claim));
+        let reply = tokio::time::timeout(limit, self.apply_in(transaction, &id, &claim));
         let reply = within_current(reply).await.map_err(Error::Stopped)?;
         let record = match reply.map_err(|_| Error::InProgress)?? {
             Reply::Refused(record) => record.ok_or(StoreError::Unreadable)?,
@@ -86,7 +94,6 @@ impl Idempotency {
                     idempotency,
                     id,
                     claim,
-                    statements,
                     result: PhantomData,
                 }));
             }
@@ -98,13 +105,28 @@ impl Idempotency {
             State::Done(payload) => self.replay(&id, &Serde, payload).map(InTransaction::Replayed),
         }
     }
+
+    async fn apply_in<DB: Backend>(
+        &self,
+        transaction: &mut impl AnyTransaction<Database = DB>,
+        id: &RecordId,
+        step: &Step,
+    ) -> Result<Reply, Error> {
+        if !DB::is_store(&*self.0.store) {
+            let fix = "`claim_in` needs a store on the transaction's database, or other calls \
+                       would not see its records";
+            let error = SettingError::new("store", format_args!("another kind"), fix);
+            return Err(Error::Setting(error.of(self.name())));
+        }
+        Ok(DB::apply_in(&*self.0.store, transaction, id, step).await?)
+    }
 }
 
 impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// Writes the result in the transaction that made the claim, and hands it back.
     pub async fn complete(
         self,
-        transaction: &mut impl AnyTransaction<Postgres>,
+        transaction: &mut impl AnyTransaction<Database: Backend>,
         value: T,
     ) -> Result<T, Error> {
         Ok(self.finish(transaction, value).await?.value)
@@ -113,14 +135,14 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
     /// As [`complete`](Self::complete), and says whether duplicates can get the result.
     pub async fn finish(
         self,
-        transaction: &mut impl AnyTransaction<Postgres>,
+        transaction: &mut impl AnyTransaction<Database: Backend>,
         value: T,
     ) -> Result<Outcome<T>, Error> {
         let payload = self.idempotency.encode(&self.id, &Serde, &value);
         let (recorded, window) =
             (matches!(payload, Payload::Value(_)), self.idempotency.0.settings.window);
         let complete = Step { action: Action::Complete(payload), window, ..self.claim };
-        match Session::Users(transaction, self.statements).write_first(&self.id, &complete).await? {
+        match self.idempotency.apply_in(transaction, &self.id, &complete).await? {
             Reply::Applied => {
                 transaction.note_claim(true);
                 Ok(Outcome { value, replayed: false, recorded })
@@ -129,11 +151,4 @@ impl<T: Serialize + DeserializeOwned> TransactionClaim<T> {
             Reply::Refused(_) => Err(Error::InProgress),
         }
     }
-}
-
-fn as_postgres(store: &dyn Store) -> Option<&PostgresStore> {
-    let store: &dyn Any = store;
-    let shared = || store.downcast_ref().map(Arc::<PostgresStore>::as_ref);
-    let erased = || as_postgres(store.downcast_ref::<Arc<dyn Store>>()?.as_ref());
-    store.downcast_ref().or_else(shared).or_else(erased)
 }

@@ -1,0 +1,12 @@
+-- The states of staunch's state machines. Safe to run again.
+CREATE TABLE IF NOT EXISTS staunch_states (
+    id      text COLLATE "C" NOT NULL PRIMARY KEY,
+    format  bigint NOT NULL,
+    state   text NOT NULL,
+    -- The tokens of its last moves, 16 bytes each, the latest first.
+    movers  bytea NOT NULL,
+    -- In microseconds since 1970, or NULL for never.
+    expires bigint
+);
+CREATE INDEX IF NOT EXISTS staunch_states_expires ON staunch_states (expires)
+    WHERE expires IS NOT NULL;
