@@ -1,6 +1,6 @@
 //! A product catalogue behind the cache: a stampede, a price change and a Redis outage.
 //!
-//! `cargo run --example catalogue`. With no server it shows the first two in one process. With
+//! `cargo run --example catalogue --features full`. With no server it shows the first two in one process. With
 //! `REDIS_URL=redis://HOST:PORT` it runs two instances of the shop on that Redis, through a relay of
 //! its own that it switches off for the outage.
 

@@ -1,6 +1,6 @@
 //! One order per store per day, though two clerks submit it at the same moment.
 //!
-//! `cargo run --example daily_order`. With `REDIS_URL` set, the lock is on that Redis.
+//! `cargo run --example daily_order --features full`. With `REDIS_URL` set, the lock is on that Redis.
 
 use std::{collections::HashMap, sync::Mutex, time::Duration};
 

@@ -1,6 +1,6 @@
 //! A business state machine: two payers and a cancellation race for each order, and one wins.
 //!
-//! `cargo run --example order_states` keeps the states in memory, or in the Redis at `REDIS_URL`.
+//! `cargo run --example order_states --features full` keeps the states in memory, or in the Redis at `REDIS_URL`.
 
 mod common;
 

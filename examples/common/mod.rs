@@ -31,6 +31,7 @@ pub async fn redis_store() -> anyhow::Result<Option<RedisStore>> {
 }
 
 /// The exporter keeps every time that it is given until this, or a scrape, sums them up.
+#[cfg(feature = "full")]
 #[allow(dead_code, reason = "each example uses only a part of this module")]
 pub async fn keep_up(prometheus: metrics_exporter_prometheus::PrometheusHandle) {
     loop {

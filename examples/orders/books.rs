@@ -10,8 +10,10 @@ use staunch::{
     sql::Database,
 };
 
-use crate::dialect::sql;
-use crate::shop::{Order, Status};
+use crate::{
+    dialect::sql,
+    shop::{Order, Status},
+};
 
 const SCHEMA: [&str; 3] = [
     "CREATE TABLE IF NOT EXISTS shop_products (id bigint PRIMARY KEY, cents bigint NOT NULL)",

@@ -61,6 +61,6 @@ pub async fn run(url: &str, gateway: &PretendGateway) -> anyhow::Result<()> {
     let mut counters: Vec<_> = scrape.lines().filter(|line| line.starts_with("staunch_")).collect();
     counters.sort_unstable();
     println!("\nFrom /metrics:\n  {}", counters.join("\n  "));
-    println!("\nTo try it yourself: cargo run --example orders -- serve");
+    println!("\nTo try it yourself: cargo run --example orders --features full -- serve");
     Ok(())
 }

@@ -24,7 +24,7 @@ use staunch_core::{
         gauges::{self, Gauge, Gauges},
     },
     gate::{self, Admission, Call, Gate, Now, Verdict},
-    internal::{Padded, WeakList},
+    internal::{Assemble, Configure, Padded, WeakList},
 };
 use tokio::{
     sync::{Notify, watch},
@@ -87,12 +87,6 @@ struct Move {
 }
 
 impl Circuit {
-    /// With no settings, it starts disabled.
-    #[doc(hidden)]
-    pub fn new(events: Emitter, settings: Option<Breaker>) -> Self {
-        Self::running(events.of(Part::Breaker), Machine::new(settings))
-    }
-
     fn running(events: Emitter, machine: Machine) -> Self {
         let born = Instant::now();
         let shared = Arc::new(Shared {
@@ -179,16 +173,6 @@ impl Circuit {
     /// Closes the breaker and forgets its failures. So do the breakers of its keys and hosts.
     pub fn reset(&self) {
         self.command(Command::Reset);
-    }
-
-    /// Takes settings that have been checked, and keeps the state, unless they add or remove the
-    /// breaker. That move is left for the caller to announce once it holds no lock.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn configure(&self, settings: Option<Breaker>) -> Option<impl FnOnce() + use<>> {
-        let configure = |machine: &mut Machine, at: Moment| machine.configure(settings, at.next);
-        let ((), moved) = self.step(&mut self.0.locked.lock().machine, configure);
-        moved.map(|moved| move || moved.announce())
     }
 
     /// Whether it remembers no trouble.
@@ -310,6 +294,25 @@ impl Circuit {
             shared.unsampled_until.store(until, Relaxed);
         }
         (output, (from != to).then(|| Move { circuit: self.clone(), from, to }))
+    }
+}
+
+impl Assemble<Option<Breaker>> for Circuit {
+    /// With no settings, it starts disabled.
+    fn new(events: Emitter, settings: Option<Breaker>) -> Self {
+        Self::running(events.of(Part::Breaker), Machine::new(settings))
+    }
+}
+
+impl Configure<Option<Breaker>> for Circuit {
+    /// Announces the move, if there was one.
+    type Rest = Option<Box<dyn FnOnce()>>;
+
+    /// Keeps the state, unless the settings add or remove the breaker.
+    fn configure(&self, settings: Option<Breaker>) -> Self::Rest {
+        let configure = |machine: &mut Machine, at: Moment| machine.configure(settings, at.next);
+        let ((), moved) = self.step(&mut self.0.locked.lock().machine, configure);
+        moved.map(|moved| Box::new(move || moved.announce()) as _)
     }
 }
 

@@ -5,6 +5,7 @@ use std::{fmt, time::Duration};
 use staunch_core::{
     Keyed, SettingError,
     events::{Emitter, Event, Listeners},
+    internal::{Assemble, StepSettings},
 };
 
 use crate::{Circuit, machine::Command};
@@ -180,41 +181,6 @@ impl Breaker {
         Ok(Keyed::new(capacity, move || Circuit::new(events.clone(), Some(self.clone()))))
     }
 
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<(), SettingError> {
-        let share = |setting, rate: f64| {
-            let fix = "it must be above 0 and at most 1 (0.5 is half)";
-            SettingError::unless(rate > 0.0 && rate <= 1.0, setting, rate, fix)
-        };
-        share("failure_rate", self.failure_rate)?;
-        match self.window {
-            Span::Time(length) => {
-                let fix = "it must be longer than `min_span`";
-                SettingError::unless(length > self.shortest_outage(), "window", length, fix)?;
-            }
-            Span::Count(calls) => {
-                let fix = "it must be from 1 to 100,000";
-                SettingError::unless((1..=100_000).contains(&calls), "count_window", calls, fix)?;
-            }
-        }
-        SettingError::if_zero("min_calls", self.min_calls.unwrap_or(1))?;
-        SettingError::if_zero("consecutive_failures", self.consecutive_failures)?;
-        if let Some((slower_than, rate)) = self.slow_calls {
-            SettingError::if_instant("slow_calls.slower_than", slower_than)?;
-            share("slow_calls.rate", rate)?;
-        }
-        SettingError::if_instant("open_for", self.open_for)?;
-        let (longest, fix) = (self.longest_open(), "it must be at least `open_for`");
-        SettingError::unless(longest >= self.open_for, "max_open_for", longest, fix)?;
-        let fix = "it must be from 1 to 1,000";
-        SettingError::unless((1..=1000).contains(&self.probes), "probes", self.probes, fix)
-    }
-
-    #[doc(hidden)]
-    pub fn listeners(&self) -> &Listeners {
-        &self.listeners
-    }
-
     pub(crate) fn longest_open(&self) -> Duration {
         self.max_open_for.unwrap_or(self.open_for.max(Duration::from_secs(60)))
     }
@@ -250,6 +216,41 @@ impl Breaker {
     /// The smallest share of bad calls that can open it.
     pub(crate) fn lowest_rate(&self) -> f64 {
         self.slow_calls.map_or(1.0, |(_, rate)| rate).min(self.failure_rate)
+    }
+}
+
+impl StepSettings for Breaker {
+    fn check(&self) -> Result<(), SettingError> {
+        let share = |setting, rate: f64| {
+            let fix = "it must be above 0 and at most 1 (0.5 is half)";
+            SettingError::unless(rate > 0.0 && rate <= 1.0, setting, rate, fix)
+        };
+        share("failure_rate", self.failure_rate)?;
+        match self.window {
+            Span::Time(length) => {
+                let fix = "it must be longer than `min_span`";
+                SettingError::unless(length > self.shortest_outage(), "window", length, fix)?;
+            }
+            Span::Count(calls) => {
+                let fix = "it must be from 1 to 100,000";
+                SettingError::unless((1..=100_000).contains(&calls), "count_window", calls, fix)?;
+            }
+        }
+        SettingError::if_zero("min_calls", self.min_calls.unwrap_or(1))?;
+        SettingError::if_zero("consecutive_failures", self.consecutive_failures)?;
+        if let Some((slower_than, rate)) = self.slow_calls {
+            SettingError::if_instant("slow_calls.slower_than", slower_than)?;
+            share("slow_calls.rate", rate)?;
+        }
+        SettingError::if_instant("open_for", self.open_for)?;
+        let (longest, fix) = (self.longest_open(), "it must be at least `open_for`");
+        SettingError::unless(longest >= self.open_for, "max_open_for", longest, fix)?;
+        let fix = "it must be from 1 to 1,000";
+        SettingError::unless((1..=1000).contains(&self.probes), "probes", self.probes, fix)
+    }
+
+    fn listeners(&self) -> &Listeners {
+        &self.listeners
     }
 }
 

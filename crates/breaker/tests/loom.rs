@@ -43,7 +43,7 @@ fn racing_failures_open_it_and_watchers_see_that() {
         let other = beside(&circuit, fail);
         fail(&circuit);
         other.join().unwrap();
-        assert!(circuit.permit().is_err());
+        assert!(matches!(circuit.permit(), Err(staunch_core::Stop::CircuitOpen { .. })));
         assert_eq!(*circuit.watch().borrow(), State::Open);
     });
 }

@@ -5,32 +5,14 @@ use staunch_core::{
     events::{Emitter, Event, Part},
 };
 
-use crate::{Cache, Cacheable, cache::Inner};
+use crate::{
+    Cache, Cacheable,
+    inner::Inner,
+    settings::{SECOND_INVALIDATION, Settings, TtlOf},
+};
 
-pub(crate) const SECOND_INVALIDATION: Duration = Duration::from_millis(500);
 const LONGEST_NOT_FOUND: Duration = Duration::from_secs(300);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-
-pub(crate) type TtlOf<V> = Box<dyn Fn(&V) -> Duration + Send + Sync>;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    pub ttl: Duration,
-    pub jitter: f64,
-    pub not_found_ttl: Duration,
-    pub max_value_bytes: usize,
-    pub local_capacity: u64,
-    /// `None` without Redis, when no other process can invalidate.
-    pub local_ttl: Option<Duration>,
-    pub timeout: Duration,
-    pub lease: Duration,
-    pub max_loads: u32,
-    pub serve_stale: Duration,
-    pub soft_timeout: Option<Duration>,
-    pub second_invalidation: Option<Duration>,
-    pub hot_threshold: u32,
-    pub filter_keys: Option<u32>,
-}
 
 /// Settings for a [`Cache`], checked by [`build`](Self::build).
 #[must_use]
@@ -42,8 +24,16 @@ pub struct Builder<V> {
     ttl_of: Option<TtlOf<V>>,
 }
 
+impl<V: Cacheable> Cache<V> {
+    /// Starts the settings of a cache whose entries live for at most `ttl`. On one Redis, caches of
+    /// the same name share entries as those of two processes do, so build each once and clone it.
+    pub fn builder(name: impl AsRef<str>, ttl: Duration) -> Builder<V> {
+        Builder::new(name.as_ref(), ttl)
+    }
+}
+
 impl<V: Cacheable> Builder<V> {
-    pub(crate) fn new(name: &str, ttl: Duration) -> Self {
+    fn new(name: &str, ttl: Duration) -> Self {
         let settings = Settings {
             ttl,
             jitter: 0.1,
@@ -180,7 +170,7 @@ impl<V: Cacheable> Builder<V> {
             return built.map_err(|error| error.of(&name));
         }
         let filter = Arc::new(crate::filter::InProcess::new(self.settings.not_found_ttl));
-        Ok(Inner::start(self.settings, self.ttl_of, self.events, None, filter))
+        Ok(Cache(Inner::start(self.settings, self.ttl_of, self.events, None, filter)))
     }
 
     fn check(&self) -> Result<(), SettingError> {

@@ -3,72 +3,26 @@ use std::{
     fmt,
     future::Pending,
     hash::BuildHasher,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use futures_util::future::{Either, MapOk, TryFutureExt};
-use parking_lot::Mutex;
-use staunch_core::{
-    SettingError,
-    events::{Emitter, What},
-};
-use tokio::{runtime::Handle, sync::Semaphore, time::Instant};
+use staunch_core::SettingError;
+use tokio::time::Instant;
 
 use crate::{
-    Builder, Cacheable, Error, HotKey, Stats,
-    backlog::Backlog,
-    builder::{Settings, TtlOf},
-    doubt::Doubts,
-    entry::Entry,
-    filter::Filter,
-    hot::{Heat, Tracker},
-    loader_permits::LoaderPermits,
-    local::Local,
-    read::Loader,
-    shared::{Key, SharedTier},
-    stats::{Telemetry, Tier},
+    Cacheable, Error, HotKey, Stats, entry::Entry, inner::Inner, loader::Loader, shared::Key,
 };
 
-pub(crate) const MAX_KEY_BYTES: usize = 1024;
 const MAX_BATCH_KEYS: usize = 10_000;
-/// Past this many loads in the queue, more are refused.
-const MAX_WAITING_LOADS: usize = 10_000;
 /// How long a reader lends itself to a refresh, unless there is a soft timeout.
 const REFRESH_TIME: Duration = Duration::from_millis(250);
 
 /// A cache of values of one type, by text keys of up to 1,024 bytes. Clones share it.
 pub struct Cache<V>(pub(crate) Arc<Inner<V>>);
 
-pub(crate) struct Inner<V> {
-    pub settings: Settings,
-    pub local: Local<V>,
-    pub shared: Option<Arc<dyn SharedTier>>,
-    pub filter: Arc<dyn Filter>,
-    pub ttl_of: Option<TtlOf<V>>,
-    pub backlog: Backlog,
-    pub doubts: Doubts,
-    pub telemetry: Telemetry,
-    pub running_loads: LoaderPermits,
-    pub admitted_loads: Semaphore,
-    /// An entry tells the tracker of its reads this many at a time, to spare it the lock.
-    reads_per_count: u32,
-    pub runtime: Handle,
-    /// Owns the task that hears other processes, and starts it again if its runtime has stopped.
-    pub keep_listening: OnceLock<Box<dyn Fn() + Send + Sync>>,
-    hot: Mutex<Tracker>,
-}
-
 impl<V: Cacheable> Cache<V> {
-    /// Starts the settings of a cache whose entries live for at most `ttl`. On one Redis, caches of
-    /// the same name share entries as those of two processes do, so build each once and clone it.
-    pub fn builder(name: impl AsRef<str>, ttl: Duration) -> Builder<V> {
-        Builder::new(name.as_ref(), ttl)
-    }
-
     /// The key's value from the nearest tier that has it, or else from `load`, whose `None` means
     /// "not found".
     ///
@@ -167,32 +121,6 @@ pub(crate) fn take_value<V: Clone>(entry: Arc<Entry<V>>) -> Option<V> {
 }
 
 impl<V: Cacheable> Inner<V> {
-    pub fn start(
-        settings: Settings,
-        ttl_of: Option<TtlOf<V>>,
-        events: Emitter,
-        shared: Option<Arc<dyn SharedTier>>,
-        filter: Arc<dyn Filter>,
-    ) -> Cache<V> {
-        let max_loads = (settings.max_loads as usize).min(Semaphore::MAX_PERMITS / 2);
-        Cache(Arc::new(Self {
-            local: Local::new(settings.local_capacity, settings.max_value_bytes),
-            ttl_of,
-            doubts: Doubts::default(),
-            backlog: Backlog::default(),
-            telemetry: Telemetry::new(events),
-            running_loads: LoaderPermits::new(max_loads),
-            admitted_loads: Semaphore::new(max_loads + MAX_WAITING_LOADS),
-            reads_per_count: (settings.hot_threshold / 64).clamp(1, 16).next_power_of_two(),
-            runtime: Handle::current(),
-            keep_listening: OnceLock::new(),
-            hot: Mutex::new(Tracker::new(settings.hot_threshold, Instant::now())),
-            settings,
-            shared,
-            filter,
-        }))
-    }
-
     async fn read_and_refresh<E: Send + Sync + 'static>(
         &self,
         keys: &[&str],
@@ -208,46 +136,6 @@ impl<V: Cacheable> Inner<V> {
             Box::pin(self.refresh(answers, due, &mut load, limit)).await;
         }
         Ok(())
-    }
-
-    /// How long a value, or "not found", may be kept.
-    pub fn ttl_of(&self, value: Option<&V>) -> Duration {
-        match (value, &self.ttl_of) {
-            (Some(value), Some(ttl_of)) => ttl_of(value).min(self.settings.ttl),
-            (Some(_), None) => self.settings.ttl,
-            (None, _) => self.settings.not_found_ttl,
-        }
-    }
-
-    /// The key's fresh entry in memory, and whether this caller is the one to refresh it.
-    #[inline]
-    pub fn hit(&self, key: &str) -> Option<(Arc<Entry<V>>, bool)> {
-        self.hit_at(key, Instant::now)
-    }
-
-    #[inline]
-    fn hit_at(&self, key: &str, now: impl FnOnce() -> Instant) -> Option<(Arc<Entry<V>>, bool)> {
-        let (entry, now) = (self.local.get(key)?, now());
-        if now >= entry.fresh_until {
-            return None;
-        }
-        self.telemetry.read(Tier::Local);
-        if entry.reads.fetch_add(1, Relaxed) & (self.reads_per_count - 1) != 0 {
-            return Some((entry, false));
-        }
-        let due = self.heat(&entry, self.reads_per_count, now) != Heat::Cold
-            && now >= entry.refresh_at
-            && !entry.refreshing.swap(true, Relaxed);
-        Some((entry, due))
-    }
-
-    /// Tells the tracker of reads, and says how hot their key is.
-    pub fn heat(&self, entry: &Entry<V>, reads: u32, now: Instant) -> Heat {
-        let heat = self.hot.lock().count(&entry.key, reads, now);
-        if heat == Heat::BecameHot {
-            self.telemetry.events.emit(What::HotKey);
-        }
-        heat
     }
 }
 

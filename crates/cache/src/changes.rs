@@ -4,8 +4,9 @@ use futures_util::{Stream, StreamExt};
 
 use crate::{
     Cache, Cacheable,
-    builder::SECOND_INVALIDATION,
-    invalidate::{Invalidation, RETRY_PAUSE, cacheable},
+    invalidate::{Invalidation, RETRY_PAUSE},
+    settings::SECOND_INVALIDATION,
+    shared::cacheable,
 };
 
 const CHANGES_AT_ONCE: usize = 256;

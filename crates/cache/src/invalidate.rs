@@ -21,10 +21,10 @@ use tokio::time::Instant;
 use crate::{
     Cache, Cacheable, StoreError,
     backlog::{Job, Scope},
-    builder::SECOND_INVALIDATION,
-    cache::{Inner, MAX_KEY_BYTES},
-    filter::WriteUnderWay,
-    shared::{Key, Urgency},
+    filter_build::WriteUnderWay,
+    inner::Inner,
+    settings::SECOND_INVALIDATION,
+    shared::{Key, Urgency, cacheable},
 };
 
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -90,12 +90,6 @@ impl<V: Cacheable> Cache<V> {
             changed.await;
         }
     }
-}
-
-/// A key that is too long to read has no entry to invalidate.
-pub(crate) fn cacheable(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Key> {
-    let fitting = keys.into_iter().filter(|key| key.as_ref().len() <= MAX_KEY_BYTES);
-    fitting.map(|key| key.as_ref().into()).collect()
 }
 
 /// Whether `output` is a `Result`'s `Err`. An update may give any type, so no bound can tell.

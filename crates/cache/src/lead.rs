@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::{
     Cacheable, Error,
-    cache::Inner,
     entry::{self, Entry, Stamp},
+    inner::Inner,
+    loader::{Answers, BRIEFLY, Loader, may_hold_up_a_load},
     local::Ticket,
-    read::{Answers, BRIEFLY, Loader, may_hold_up_a_load},
     shared::{Claim, Leases},
     stats::Tier,
 };

@@ -26,10 +26,13 @@ mod doubt;
 mod entry;
 mod error;
 mod filter;
+mod filter_build;
 mod hot;
+mod inner;
 mod invalidate;
 mod lead;
 mod load;
+mod loader;
 mod loader_permits;
 mod local;
 #[cfg(feature = "postgres-changes")]
@@ -37,6 +40,7 @@ mod postgres;
 mod read;
 #[cfg(feature = "redis")]
 mod redis;
+mod settings;
 mod shared;
 mod spawn;
 mod stats;

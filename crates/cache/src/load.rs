@@ -11,13 +11,12 @@ use staunch_store::lease::{self, Owner, Renewal};
 use tokio::time::Instant;
 
 use crate::{
-    Cacheable, Error,
-    cache::Inner,
-    doubt,
+    Cacheable, Error, doubt,
     entry::{self, Stamp},
+    inner::Inner,
     lead::{Found, Lead},
+    loader::{Answers, BRIEFLY, Loader},
     local::Outcome,
-    read::{Answers, BRIEFLY, Loader},
     shared::{Fill, Key, Leases, SharedTier},
     stats::Tier,
 };

@@ -16,41 +16,20 @@ use std::{
 
 use staunch_core::{
     Deadline, SettingError, Stop,
-    nested::{Load, SideWork, holds_a_transaction},
+    nested::{Load, SideWork},
 };
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Cacheable, Error,
-    cache::{Inner, MAX_KEY_BYTES},
     entry::Entry,
+    inner::Inner,
     lead::Lead,
+    loader::{Answers, BRIEFLY, Loader, may_hold_up_a_load},
     local::{Outcome, Role, Ticket},
-    shared::Key,
+    shared::MAX_KEY_BYTES,
     stats::Tier,
 };
-
-/// How long such a caller waits at first. It doubles each time that a load is taken over.
-pub(crate) const BRIEFLY: Duration = Duration::from_millis(100);
-
-pub(crate) type Answers<V> = [Option<Arc<Entry<V>>>];
-
-/// Loads keys, and gives a value or "not found" for each in order.
-pub(crate) trait Loader<V, E>: FnMut(Vec<Key>) -> Self::Loading {
-    type Loading: Future<Output = Result<Vec<Option<V>>, E>>;
-}
-
-impl<V, E, F, L> Loader<V, E> for L
-where
-    L: FnMut(Vec<Key>) -> F,
-    F: Future<Output = Result<Vec<Option<V>>, E>>,
-{
-    type Loading = F;
-}
-
-pub(crate) fn may_hold_up_a_load() -> bool {
-    Load::is_running() || holds_a_transaction()
-}
 
 impl<V: Cacheable> Inner<V> {
     /// Fills the empty `answers`. It sets `has_led` once others may depend on it.

@@ -83,3 +83,11 @@ impl Drop for Leases<'_> {
         }
     }
 }
+
+pub(crate) const MAX_KEY_BYTES: usize = 1024;
+
+/// A key that is too long to read has no entry to invalidate.
+pub(crate) fn cacheable(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Key> {
+    let fitting = keys.into_iter().filter(|key| key.as_ref().len() <= MAX_KEY_BYTES);
+    fitting.map(|key| key.as_ref().into()).collect()
+}

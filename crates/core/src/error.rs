@@ -57,7 +57,6 @@ impl<E> Error<E> {
     }
 
     /// Wraps the error, if any, of a call that ran once, with what its classifier found.
-    #[doc(hidden)]
     #[inline]
     pub fn lift<T>(result: Result<T, E>, failure: Option<Failure>) -> Result<T, Self> {
         result.map_err(|error| Self::failed(error, failure.unwrap_or(Class::Permanent.into())))
@@ -103,8 +102,8 @@ impl<E> Error<E> {
         }
     }
 
-    /// Adds doubt from something else that the call did.
-    #[doc(hidden)]
+    /// Marks the call as one that may have taken effect, if `in_doubt`. Use it when something else
+    /// that the call did, such as an earlier request, may have.
     #[must_use]
     pub fn also_in_doubt(mut self, in_doubt: bool) -> Self {
         let (Self::Failed { failure, .. } | Self::Stopped { failure, .. }) = &mut self;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use staunch_core::events::What;
-use staunch_core::{Deadline, deadline::within_current, nested::Sign};
+use staunch_core::{Deadline, deadline::within_current, events::What, nested::Sign};
 use tokio::time::Instant;
 
-use crate::codec::Codec;
-use crate::ownership::Ownership;
-use crate::store::{Record, State, StoreError, Token};
-use crate::{Doubt, DoubtCause, Error, Idempotency, Key, Outcome, Recover, Recovery};
+use crate::{
+    Doubt, DoubtCause, Error, Idempotency, Key, Outcome, Recover, Recovery,
+    codec::Codec,
+    ownership::Ownership,
+    store::{Record, State, StoreError, Token},
+};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {

@@ -1,15 +1,21 @@
 //! Tasks that outlive their callers: detached work, and steps that the store has yet to take.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use staunch_store::{Backlog, background};
 use tokio::runtime::Handle;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use crate::Idempotency;
-use crate::store::{Action, RecordId, Reply, Step, StoreError};
+use crate::{
+    Idempotency,
+    store::{Action, RecordId, Reply, Step, StoreError},
+};
 
 /// How long a step is tried again. After that its record stays in doubt, which repeats nothing.
 const PATIENCE: Duration = Duration::from_secs(15 * 60);

@@ -5,10 +5,12 @@ use staunch_core::{
     nested::DetachedWork,
 };
 
-use crate::admission::{Admission, OnDoubt, Options, admit};
-use crate::codec::{Codec, Serde};
-use crate::ownership::Ownership;
-use crate::{Claim, Doubt, Error, Idempotency, Key, NoRecovery, Recover};
+use crate::{
+    Claim, Doubt, Error, Idempotency, Key, NoRecovery, Recover,
+    admission::{Admission, OnDoubt, Options, admit},
+    codec::{Codec, Serde},
+    ownership::Ownership,
+};
 
 /// The result of work that ran at most once.
 #[derive(Clone, Debug, PartialEq, Eq)]

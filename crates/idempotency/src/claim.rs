@@ -1,16 +1,20 @@
 //! What running work can know and say about its record.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use staunch_core::SettingError;
 use tokio::sync::SetOnce;
 
-use crate::detail::Detail;
-use crate::store::{RecordId, Reply, Step, StoreError};
-use crate::{Error, Idempotency, Key, KeyError};
+use crate::{
+    Error, Idempotency, Key, KeyError,
+    detail::Detail,
+    store::{RecordId, Reply, Step, StoreError},
+};
 
 /// The longest note, in bytes.
 pub const MAX_NOTE_LEN: usize = 4096;

@@ -1,16 +1,13 @@
 //! Why a call gave no result.
 
-use std::convert::Infallible;
-use std::error::Error as StdError;
-use std::fmt;
+use std::{convert::Infallible, error::Error as StdError, fmt};
 
 use staunch_core::{
     BoxError, Boxed, Class, Classify, Failure, KeyRefusal, Kind, SettingError,
     StdErrorElseUseIntoAnyhowOrBoxed, Stop,
 };
 
-use crate::codec::CodecError;
-use crate::{KeyError, StoreError};
+use crate::{KeyError, StoreError, codec::CodecError};
 
 /// Why a call gave no result. `E` is the work's own error.
 #[derive(Clone, Debug)]

@@ -1,24 +1,24 @@
 //! The handle: a name, a store and settings.
 
-use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::future::poll_immediate;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use staunch_core::events::{Emitter, Event, Part, What};
-use staunch_core::{ByClass, Deadline, deadline::within_current};
+use serde::{Serialize, de::DeserializeOwned};
+use staunch_core::{
+    ByClass, Deadline,
+    deadline::within_current,
+    events::{Emitter, Event, Part, What},
+};
 
-use crate::background::Background;
-use crate::codec::{Codec, CodecError, Serde};
-use crate::key::{self, MAX_NAME_LEN};
-use crate::settings::{LONGEST, Settings};
-use crate::store::{Payload, RecordId, Reply, Step};
-use crate::waiting::Waiters;
 use crate::{
     Call, Claim, Doubt, DoubtCause, Error, Key, NoRecovery, Outcome, Store, StoreError,
     Unclassified,
+    background::Background,
+    codec::{Codec, CodecError, Serde},
+    key::{self, MAX_NAME_LEN},
+    settings::{LONGEST, Settings},
+    store::{Payload, RecordId, Reply, Step},
+    waiting::Waiters,
 };
 
 /// Runs one kind of work at most once for each [`Key`]. Cheap to clone.

@@ -1,7 +1,6 @@
 //! Keys, and the IDs of the records that they name.
 
-use std::fmt;
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str};
 use serde::Serialize;

@@ -1,19 +1,23 @@
 //! Idempotency as tower middleware.
 
-use std::fmt;
-use std::future::{Ready, poll_fn, ready};
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::{
+    fmt,
+    future::{Ready, poll_fn, ready},
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use futures_util::future::BoxFuture;
 use staunch_core::{ByClass, Class, Classifier, Error as Flat, Failure, Kind};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::admission::{Admission, OnDoubt, admit};
-use crate::call::detach;
-use crate::codec::{Codec, Serde};
-use crate::{Call, Claim, Doubt, Error, Idempotency, Key, KeyError, NoRecovery, Recovery};
+use crate::{
+    Call, Claim, Doubt, Error, Idempotency, Key, KeyError, NoRecovery, Recovery,
+    admission::{Admission, OnDoubt, admit},
+    call::detach,
+    codec::{Codec, Serde},
+};
 
 /// Runs each request at most once, and gives duplicates the first response.
 ///

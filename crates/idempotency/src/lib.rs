@@ -78,6 +78,8 @@ pub use sql::MySqlStore;
 pub use sql::SqliteStore;
 #[cfg(feature = "sql")]
 pub use sql::{Backend, InTransaction, SqlStates, SqlStore, TransactionClaim};
-pub use staunch_store::codec;
-pub use staunch_store::fingerprint::{Fingerprint, Fingerprinter, KeyError, as_set};
+pub use staunch_store::{
+    codec,
+    fingerprint::{Fingerprint, Fingerprinter, KeyError, as_set},
+};
 pub use store::{Store, StoreError};

@@ -3,16 +3,17 @@
 use std::{convert::Infallible, time::Duration};
 
 use futures_util::future::join_all;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use staunch_core::events::What;
 use staunch_store::watch::keep_reading;
 
-use crate::codec::{Codec, CodecError};
-use crate::detail::Detail;
-use crate::ownership::Ownership;
-use crate::store::{Action, Page, Payload, Reply, State, Step, Token};
-use crate::{Call, Doubt, DoubtCause, Error, Idempotency, Key, Recovery, Store, StoreError};
+use crate::{
+    Call, Doubt, DoubtCause, Error, Idempotency, Key, Recovery, Store, StoreError,
+    codec::{Codec, CodecError},
+    detail::Detail,
+    ownership::Ownership,
+    store::{Action, Page, Payload, Reply, State, Step, Token},
+};
 
 const LARGEST_PAGE: usize = 10_000;
 

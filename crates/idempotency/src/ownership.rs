@@ -1,21 +1,22 @@
 //! Owning a record: claiming it, keeping its lease, and leaving it in the right state however the
 //! caller ends.
 
-use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
-use staunch_core::events::What;
-use staunch_core::{Class, Classifier, NestedCalls};
+use staunch_core::{Class, Classifier, NestedCalls, events::What};
 use staunch_store::lease::{self, Renewal};
 use tokio::time::Instant;
 
-use crate::codec::Codec;
-use crate::detail::Detail;
-use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, Token};
 use crate::{
     Claim, Doubt, DoubtCause, Error, Fingerprint, Idempotency, Outcome, StoreError, background,
+    codec::Codec,
+    detail::Detail,
+    store::{Action, Payload, Record, RecordId, Reply, State, Step, Token},
 };
 
 /// Ends the lease, which puts the record in doubt.

@@ -1,20 +1,22 @@
 //! Settling doubt with no duplicate and no person: asking the hook until it knows.
 
-use std::collections::HashMap;
-use std::convert::Infallible;
-use std::panic::AssertUnwindSafe;
-use std::pin::pin;
-use std::time::Duration;
+use std::{
+    collections::HashMap, convert::Infallible, panic::AssertUnwindSafe, pin::pin, time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, future::join, stream::FuturesUnordered};
 use staunch_core::Deadline;
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, mpsc},
+    time::{Instant, sleep, timeout},
+};
 
-use crate::codec::Codec;
-use crate::ownership::Ownership;
-use crate::store::{Action, RecordId, Reply, Step, Token};
-use crate::{Call, Doubt, DoubtCause, Error, Recover, Recovery};
+use crate::{
+    Call, Doubt, DoubtCause, Error, Recover, Recovery,
+    codec::Codec,
+    ownership::Ownership,
+    store::{Action, RecordId, Reply, Step, Token},
+};
 
 /// The bounds of the pause between two looks at the list, which is otherwise `settle_after`.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);

@@ -1,14 +1,18 @@
 //! The question that settles a record in doubt, and its answers.
 
-use std::future::{Ready, ready};
-use std::time::{Duration, SystemTime};
+use std::{
+    future::{Ready, ready},
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use staunch_core::Deadline;
 
-use crate::detail::Detail;
-use crate::store::{Record, RecordId, State, Token};
-use crate::{DoubtCause, Key};
+use crate::{
+    DoubtCause, Key,
+    detail::Detail,
+    store::{Record, RecordId, State, Token},
+};
 
 /// A hook that hangs would keep every other caller from recovering the record.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);

@@ -7,8 +7,10 @@ use std::{any::Any, sync::Arc};
 pub use async_trait::async_trait;
 pub use staunch_store::StoreError;
 
-pub use crate::key::RecordId;
-pub use crate::record::{Action, Change, Entry, Payload, Record, Reply, State, Step, Token};
+pub use crate::{
+    key::RecordId,
+    record::{Action, Change, Entry, Payload, Record, Reply, State, Step, Token},
+};
 
 /// Keeps records, and never forgets one before it expires.
 #[async_trait]

@@ -13,18 +13,16 @@
 //! The checks use random names, so the store need not be empty, and leave records that expire
 //! within an hour. They take about a second on a real clock.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::Fingerprint;
-use crate::machine::{MachineStore, Move, Shift};
-use crate::store::{
-    Action, Change, Entry, Payload, Record, RecordId, Reply, State, Step, Store, Token,
+use crate::{
+    Fingerprint,
+    machine::{MachineStore, Move, Shift},
+    store::{Action, Change, Entry, Payload, Record, RecordId, Reply, State, Step, Store, Token},
 };
 
 const LONG: Duration = Duration::from_secs(1800);

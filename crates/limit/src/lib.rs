@@ -32,9 +32,7 @@ pub use cost::Costing;
 pub use gate::LimitPass;
 pub use layer::{LimitFuture, LimitLayer, LimitService};
 pub use limiter::Limiter;
-#[doc(hidden)]
-pub use settings::Limits;
-pub use settings::{Adaptive, Bulkhead, RateLimit};
+pub use settings::{Adaptive, Bulkhead, Limits, RateLimit};
 pub use sharing::LimitStore;
 pub use staunch_core::{Class, Classify, Error, Stop};
 

@@ -17,7 +17,7 @@ use staunch_core::{
         gauges::{self, Gauge, Gauges},
     },
     gate::Call,
-    internal::Padded,
+    internal::{Assemble, Configure, Padded},
 };
 
 use crate::{
@@ -62,15 +62,6 @@ pub(crate) struct Current {
 }
 
 impl Limiter {
-    /// `limits` must have been checked.
-    #[doc(hidden)]
-    pub fn new(events: Emitter, limits: &Limits) -> Self {
-        let limiter = Self::without_limits(events.of(Part::Limit));
-        limiter.configure(limits);
-        gauges::watch(Arc::<State>::downgrade(&limiter.state));
-        limiter
-    }
-
     fn without_limits(events: Emitter) -> Self {
         let state = State {
             counts_slots: AtomicBool::new(false),
@@ -86,14 +77,6 @@ impl Limiter {
             keys: OnceLock::new(),
         };
         Self { state: Arc::new(state), cost: None }
-    }
-
-    /// Takes limits that have been checked. Calls in flight still count.
-    #[doc(hidden)]
-    pub fn configure(&self, limits: &Limits) {
-        let mut shared = self.state.current.read().shared.clone();
-        shared.configure(&self.state.events, limits);
-        self.state.take(Current { limits: Arc::new(limits.clone()), shared });
     }
 
     /// The same limits for one key, such as a tenant, counted apart from this limiter's and from
@@ -161,6 +144,26 @@ impl Limiter {
     /// The calls of this process that wait for a slot.
     pub fn waiting(&self) -> u32 {
         self.state.waiting()
+    }
+}
+
+impl Assemble<&Limits> for Limiter {
+    fn new(events: Emitter, limits: &Limits) -> Self {
+        let limiter = Self::without_limits(events.of(Part::Limit));
+        limiter.configure(limits);
+        gauges::watch(Arc::<State>::downgrade(&limiter.state));
+        limiter
+    }
+}
+
+impl Configure<&Limits> for Limiter {
+    type Rest = ();
+
+    /// Calls in flight still count.
+    fn configure(&self, limits: &Limits) {
+        let mut shared = self.state.current.read().shared.clone();
+        shared.configure(&self.state.events, limits);
+        self.state.take(Current { limits: Arc::new(limits.clone()), shared });
     }
 }
 

@@ -5,6 +5,7 @@ use std::{fmt, hash::Hash, time::Duration};
 use staunch_core::{
     Keyed, SettingError, Stop,
     events::{Emitter, Event, Listeners},
+    internal::Assemble,
 };
 
 use crate::{LimitStore, Limiter, sharing::Sharing};

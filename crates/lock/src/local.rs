@@ -90,7 +90,7 @@ mod tests {
     async fn a_name_is_forgotten_with_its_last_holder_or_waiter() {
         let table = Arc::<Table>::default();
         let held = table.acquire("a", Duration::ZERO).await.unwrap();
-        assert!(table.acquire("a", Duration::from_millis(1)).await.is_err());
+        assert!(matches!(table.acquire("a", Duration::from_millis(1)).await, Err(Error::Busy)));
         assert_eq!(table.0.lock().names.len(), 1);
         drop(held);
         assert!(table.0.lock().names.is_empty());

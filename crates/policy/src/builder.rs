@@ -6,6 +6,7 @@ use staunch_breaker::Breaker;
 use staunch_core::{
     SettingError,
     events::{Emitter, Event, Listeners},
+    internal::StepSettings,
 };
 use staunch_limit::{Adaptive, Bulkhead, Limits, RateLimit};
 use staunch_retry::{Hedge, Plan, Retry};

@@ -13,7 +13,7 @@ use staunch_breaker::{Breaker, Circuit, State};
 use staunch_core::{
     Idle, Keyed, SettingError,
     events::{Emitter, gauges},
-    internal::WeakList,
+    internal::{Assemble, Configure, StepSettings, WeakList},
 };
 use staunch_limit::{Costing, Limiter};
 use staunch_retry::{Engine, Retry};
@@ -86,7 +86,7 @@ impl Policy {
     /// `gates` runs under the family's lock, so that it cannot miss new settings.
     fn join(family: &Arc<Mutex<Family>>, gates: impl FnOnce() -> PolicyGates) -> Self {
         let policy = Self::with_engine(family, |Family { settings, retry_events, .. }| {
-            Engine::new(retry_events.clone(), settings.plan(), gates())
+            Engine::new(retry_events.clone(), (settings.plan(), gates()))
         });
         gauges::watch(Arc::<Engine<_>>::downgrade(&policy.engine));
         policy

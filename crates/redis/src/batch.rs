@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
-use redis::{Arg, Cmd, RedisWrite, Value, cluster_routing::Slot};
+use redis::{Cmd, RedisWrite, Value, cluster_routing::Slot};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
     evaluate::{evaluate, evaluate_one},
     link::{Link, Request},
     pending::PendingCall,
+    wire::words,
 };
 
 /// Small enough that the server works on one call while this process reads the last one's reply,
@@ -37,10 +38,6 @@ impl Waiting {
     fn words(&self) -> impl Iterator<Item = &[u8]> {
         words(&self.command).skip(HEADER)
     }
-}
-
-pub(crate) fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
-    command.args_iter().map(|word| if let Arg::Simple(bytes) = word { bytes } else { &[] })
 }
 
 #[derive(Default)]

@@ -1,16 +1,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
-use redis::aio::ConnectionLike;
 use staunch_core::BoxError;
 use staunch_store::tls::Identity;
-
-use crate::{
-    Error, Redis,
-    connection::{Connection, Layout},
-    link::within,
-    topology::Topology,
-};
 
 /// Gives a user and a password.
 pub(crate) type Credentials =
@@ -92,49 +84,6 @@ impl Builder {
     pub fn sentinel_login(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
         self.sentinel_login = Some((user.into(), password.into()));
         self
-    }
-
-    /// Connects to a URL of a form that [`Redis::connect`] lists.
-    pub async fn connect(self, url: impl AsRef<str>) -> Result<Redis, Error> {
-        self.check()?;
-        let topology = Topology::new(url.as_ref(), &self)?;
-        let connection = topology.open().await?;
-        Ok(Redis::start(&self, topology.layout.clone(), Some(topology), Some(connection)))
-    }
-
-    /// As [`Redis::connect_lazy`].
-    pub fn connect_lazy(self, url: impl AsRef<str>) -> Result<Redis, Error> {
-        self.check()?;
-        let topology = Topology::new(url.as_ref(), &self)?;
-        Ok(Redis::start(&self, topology.layout.clone(), Some(topology), None))
-    }
-
-    /// Uses a connection of your own, as [`Redis::from_connection`] describes.
-    pub async fn from_connection<C>(self, connection: C) -> Result<Redis, Error>
-    where
-        C: ConnectionLike + Clone + Send + Sync + 'static,
-    {
-        self.check()?;
-        let mut connection = Connection::adopt(connection);
-        let cluster = within(self.timeout, connection.is_cluster()).await?;
-        let sharded = within(self.timeout, connection.check_scripts()).await?;
-        let layout = Arc::<Layout>::default();
-        layout.learn(cluster, sharded);
-        Ok(Redis::start(&self, layout, None, Some(connection)))
-    }
-
-    fn check(&self) -> Result<(), Error> {
-        let sensible = Duration::from_millis(2)..=Duration::from_secs(3600);
-        for (name, value) in [("timeout", self.timeout), ("connect_timeout", self.connect_timeout)]
-        {
-            if !sensible.contains(&value) {
-                return Err(Error::config(format_args!("{name} must be 2 ms to 1 h: {value:?}")));
-            }
-        }
-        if self.max_waiting == 0 {
-            return Err(Error::config("max_waiting must be at least 1"));
-        }
-        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 
 use redis::{Cmd, Pipeline, Value, aio::ConnectionLike, cluster_async::ClusterConnection};
 
-use crate::{Error, ErrorKind, durability, link::decode, node::Node};
+use crate::{Error, ErrorKind, durability, node::Node, wire::decode};
 
 /// How a deployment spreads its keys. The first connection finds out.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use redis::Value;
 
-use crate::{Error, Redis, link::decode};
+use crate::{Error, Redis, wire::decode};
 
 /// Why a server would forget records. The text names the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -7,9 +7,9 @@ use staunch_store::wait::Pauses;
 
 use crate::{
     Error, ErrorKind, Script,
-    batch::words,
     connection::Layout,
-    link::{Link, Request, decode},
+    link::{Link, Request},
+    wire::{decode, words},
 };
 
 /// As [`evaluate`], for a call of one step.

@@ -1,7 +1,6 @@
 //! Noticing that a server has begun to evict keys, as after a failover or an operator's change.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;

@@ -16,10 +16,10 @@ use crate::{
     Builder, Error,
     batch::{Batcher, Waiting},
     connection::{Connection, Layout},
-    link::{Link, Request, decode},
+    link::{Link, Request},
     pending::PendingCalls,
-    step::receive,
     topology::Topology,
+    wire::{decode, receive},
 };
 
 /// How often the Sentinels are asked who the primary is.

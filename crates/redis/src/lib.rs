@@ -23,6 +23,7 @@
 
 mod batch;
 mod builder;
+mod connect;
 mod connection;
 mod durability;
 mod error;
@@ -38,6 +39,7 @@ mod scan;
 mod script;
 mod step;
 mod topology;
+mod wire;
 
 pub use builder::Builder;
 pub use durability::Forgetful;

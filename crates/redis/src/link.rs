@@ -10,10 +10,16 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use redis::{Cmd, ConnectionAddr, FromRedisValue, Pipeline, Value};
+use redis::{Cmd, ConnectionAddr, Pipeline, Value};
 use tokio::{runtime::Handle, task::JoinHandle, time::Instant};
 
-use crate::{Error, ErrorKind, connection::Connection, error::SLOT_MOVING, topology::Topology};
+use crate::{
+    Error, ErrorKind,
+    connection::Connection,
+    error::SLOT_MOVING,
+    topology::Topology,
+    wire::{timed_out, within},
+};
 
 /// A server sees at most one attempt to connect in this time, however each of them ends.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -32,21 +38,6 @@ const REFUSALS: [&str; 8] = [
     "MASTERDOWN",
     "BUSY",
 ];
-
-pub(crate) async fn within<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(timed_out(limit)))
-}
-
-fn timed_out(limit: Duration) -> Error {
-    Error::new(ErrorKind::Timeout, format_args!("Redis did not answer within {limit:?}"))
-}
-
-pub(crate) fn decode<T: FromRedisValue>(reply: Value) -> Result<T, Error> {
-    T::from_redis_value(reply.extract_error()?).map_err(|_| Error::unexpected_reply())
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Request<'a> {

@@ -25,7 +25,10 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Error, ErrorKind, batch::words, builder::Credentials, error::SLOT_MOVING, link::within,
+    Error, ErrorKind,
+    builder::Credentials,
+    error::SLOT_MOVING,
+    wire::{within, words},
 };
 
 /// The Cluster client opens its connections through a plain function, to which it passes little but

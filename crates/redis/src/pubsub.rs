@@ -7,7 +7,7 @@ use redis::aio::{PubSub, PubSubSink};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, Redis, link::within, topology::Topology};
+use crate::{Error, Redis, topology::Topology, wire::within};
 
 const BACKLOG: usize = 16_384;
 const PING_INTERVAL: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use crate::{
     Error, Redis,
     connection::Connection,
-    link::{decode, within},
+    wire::{decode, within},
 };
 
 /// Some of the keys that [`Redis::scan`] looks for.

@@ -6,11 +6,11 @@ use redis::{Cmd, FromRedisValue, ToRedisArgs, Value};
 use tokio::sync::oneshot;
 
 use crate::{
-    Error, ErrorKind, Redis, Script,
+    Error, Redis, Script,
     batch::{self, Waiting},
     evaluate::evaluate_one,
-    link::decode,
     pending::PendingCall,
+    wire::{Answer, decode, receive},
 };
 
 impl Redis {
@@ -95,7 +95,7 @@ impl Step<'_> {
         }
         // A call that travels alone needs no queue, but does need the watch on the Sentinels.
         drop(self.redis.queues());
-        let key = batch::words(&self.command).nth(batch::HEADER);
+        let key = crate::wire::words(&self.command).nth(batch::HEADER);
         self.redis.0.pending_calls.take(key.filter(|_| self.redis.is_sharded()))
     }
 
@@ -115,14 +115,6 @@ impl Step<'_> {
         let queue = if replicas == 0 { &queues.plain } else { &queues.replicated };
         let _ = queue.send(Waiting { script: Some(script), command, replicas, reply, pending });
     }
-}
-
-type Answer = oneshot::Receiver<Result<Value, Error>>;
-
-pub(crate) async fn receive<T: FromRedisValue>(answer: Answer) -> Result<T, Error> {
-    decode(answer.await.map_err(|_| {
-        Error::new(ErrorKind::ConnectionLost, "the runtime of the Redis handle's tasks has stopped")
-    })??)
 }
 
 impl fmt::Debug for Step<'_> {

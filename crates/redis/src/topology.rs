@@ -11,8 +11,8 @@ use staunch_store::tls::{Check, Connector, Roots};
 use crate::{
     Builder, Error, ErrorKind,
     connection::{Connection, Layout},
-    link::{decode, within},
     node::{Dialer, Node},
+    wire::{decode, within},
 };
 
 pub(crate) struct Topology {

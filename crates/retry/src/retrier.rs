@@ -5,6 +5,7 @@ use std::{ops::Deref, sync::Arc};
 use staunch_core::{
     Idle,
     events::{Emitter, gauges},
+    internal::Assemble,
 };
 
 use crate::{Engine, Plan};
@@ -16,7 +17,7 @@ pub struct Retrier(pub(crate) Arc<Engine>);
 
 impl Retrier {
     pub(crate) fn new(events: Emitter, plan: Plan) -> Self {
-        let engine = Arc::new(Engine::new(events, plan, ()));
+        let engine = Arc::new(Engine::new(events, (plan, ())));
         gauges::watch(Arc::<Engine>::downgrade(&engine));
         Self(engine)
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use staunch_core::{
     Class, Keyed, SettingError,
     events::{Emitter, Event, Listeners},
+    internal::StepSettings,
 };
 
 use crate::{Backoff, Budget, Jitter, Plan, Retrier};
@@ -213,19 +214,6 @@ impl Retry {
         Ok((events, plan))
     }
 
-    #[doc(hidden)]
-    pub fn listeners(&self) -> &Listeners {
-        &self.listeners
-    }
-
-    pub(crate) fn check(&self) -> Result<(), SettingError> {
-        Rule { max_attempts: Some(self.max_attempts), backoff: self.backoff.clone() }.check()?;
-        for (class, rule) in RETRIED.iter().zip(&self.rules) {
-            rule.check().map_err(|error| error.within(&format!("on_{class}")))?;
-        }
-        self.budget.iter().try_for_each(Budget::check).map_err(|error| error.within("budget"))
-    }
-
     /// Whether the user asked for more attempts than the default, for failures of `class`.
     pub(crate) fn is_persistent(&self, class: Class) -> bool {
         self.attempts_for(class) > DEFAULT_ATTEMPTS
@@ -257,5 +245,19 @@ impl Retry {
         };
         let millis = Duration::from_millis;
         Some(Backoff::exponential(millis(first)).max(millis(max)).jitter(jitter))
+    }
+}
+
+impl StepSettings for Retry {
+    fn listeners(&self) -> &Listeners {
+        &self.listeners
+    }
+
+    fn check(&self) -> Result<(), SettingError> {
+        Rule { max_attempts: Some(self.max_attempts), backoff: self.backoff.clone() }.check()?;
+        for (class, rule) in RETRIED.iter().zip(&self.rules) {
+            rule.check().map_err(|error| error.within(&format!("on_{class}")))?;
+        }
+        self.budget.iter().try_for_each(Budget::check).map_err(|error| error.within("budget"))
     }
 }

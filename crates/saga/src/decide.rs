@@ -5,7 +5,7 @@ use std::time::Duration;
 use staunch_core::Class;
 use staunch_store::due::Schedule;
 
-use crate::{ParkReason, StepError, builder::Definition, progress::Retry};
+use crate::{ParkReason, StepError, definition::Definition, progress::Retry};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Decision {

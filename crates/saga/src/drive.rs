@@ -2,38 +2,26 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_core::events::{SPANS, TraceContext};
-use staunch_core::{BoxError, Class, Deadline, events::What};
-use staunch_store::due::Tenure;
-use staunch_store::watch::log_id;
+use staunch_core::{
+    BoxError, Class, Deadline,
+    events::{SPANS, TraceContext, What},
+};
+use staunch_store::{due::Tenure, watch::log_id};
 use tracing::{Instrument, Span};
 
 use crate::{
     Error, ParkReason, Parked, Status, StepError, StepKey, Value,
-    builder::Definition,
     decide::Decision,
+    definition::Definition,
+    held::Held,
     progress::{Next, Progress},
     shared::Shared,
     step::Call,
-    store::{Entry, Lease, Owner, Record},
+    store::{Entry, Record},
 };
 
 /// The reason of an active saga that nobody runs until it is due.
 pub(crate) const WAITING: &str = "waiting";
-
-/// A lease, from the moment that it is asked for.
-#[derive(Clone)]
-pub(crate) struct Held {
-    pub lease: Lease,
-    pub tenure: Arc<Tenure>,
-}
-
-impl Held {
-    pub fn new(length: Duration) -> Self {
-        let lease = Lease { owner: Owner::random(), length };
-        Self { lease, tenure: Arc::new(Tenure::new(length)) }
-    }
-}
 
 /// How this process came to own the saga.
 pub(crate) enum Origin {

@@ -23,8 +23,10 @@
 pub mod barrier;
 mod builder;
 mod decide;
+mod definition;
 mod drive;
 mod error;
+mod held;
 mod key;
 mod memory;
 mod operator;
@@ -32,6 +34,7 @@ mod parked;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod progress;
+mod resume;
 mod saga;
 mod shared;
 #[cfg(any(feature = "mysql", feature = "sqlite"))]

@@ -13,7 +13,9 @@ use tokio::{task::JoinHandle, time::Instant};
 
 use crate::{
     Error, Outputs, ParkReason, Status, Value,
-    drive::{Ending, Held, Origin},
+    definition::{NAME_RULE, is_name},
+    drive::{Ending, Origin},
+    held::Held,
     progress::Progress,
     shared::Shared,
     store::{Claim, Record},
@@ -22,11 +24,6 @@ use crate::{
 
 /// How long a caller waits for a saga that it is not running.
 const WAIT: Duration = Duration::from_secs(30);
-pub(crate) const NAME_RULE: &str = "it must have 1 to 255 bytes and no NUL";
-
-pub(crate) fn is_name(name: &str) -> bool {
-    (1..=255).contains(&name.len()) && !name.contains('\0')
-}
 
 /// The definition of a saga with input `I`, and its store. `O` is the tuple of its steps' outputs.
 /// Clones are cheap.

@@ -11,8 +11,8 @@ use staunch_store::{
 
 use crate::{
     Error, ParkReason, Value,
-    builder::Definition,
-    drive::Held,
+    definition::Definition,
+    held::Held,
     progress::Progress,
     store::{Claim, Record, Store},
     values::decode,

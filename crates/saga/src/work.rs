@@ -18,11 +18,8 @@ use tokio::{
 };
 
 use crate::{
-    Error, Outputs, ParkReason, Saga, Value,
-    drive::{Held, Origin},
-    progress::Progress,
-    shared::Shared,
-    store::Claim,
+    Error, Outputs, ParkReason, Saga, Value, drive::Origin, held::Held, progress::Progress,
+    shared::Shared, store::Claim,
 };
 
 /// Few enough rows that one purge holds its locks for milliseconds.

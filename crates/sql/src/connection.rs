@@ -248,7 +248,7 @@ async fn roll_back<DB: Backend>(
     if connection.is_in_transaction() {
         DB::reopen_if_ended(connection).await;
     } else if by_hand {
-        DB::executor(connection).execute("ROLLBACK").await?;
+        DB::executor(connection).execute(DB::ROLLBACK).await?;
     }
     while connection.is_in_transaction() {
         DB::TransactionManager::rollback(connection).await?;

@@ -8,7 +8,10 @@ use std::{
 
 use sqlx::Pool;
 use staunch_breaker::{Breaker, Circuit};
-use staunch_core::events::{Emitter, Event, Part, What};
+use staunch_core::{
+    events::{Emitter, Event, Part, What},
+    internal::Assemble,
+};
 use staunch_store::{Backlog, Connections, background::Daemon};
 
 use crate::{

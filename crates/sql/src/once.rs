@@ -6,7 +6,7 @@ use staunch_core::Error;
 use staunch_idempotency::{self as idempotency, Idempotency, InTransaction, Key, Outcome};
 use staunch_policy::Policy;
 
-use crate::{Backend, Database, Lent, run::still_in_use};
+use crate::{Backend, Database, Fault, Lent, run::still_in_use};
 
 enum Failed<E> {
     Work(E),
@@ -52,7 +52,10 @@ impl<DB: Backend + idempotency::Backend> Database<DB> {
             let running = work.lock().unwrap_or_else(|it| it.into_inner())(tx);
             let value = running.await.map_err(Failed::Work)?;
             let mut tx = home.try_lock().map_err(|_| still_in_use())?;
-            claim.finish(&mut *tx, value).await.map_err(Failed::Key)
+            match claim.finish(&mut *tx, value).await {
+                Err(_) if tx.may_have_ended() => Err(sqlx::Error::from(Fault::Ended).into()),
+                finished => finished.map_err(Failed::Key),
+            }
         };
         self.retry(policy, true, attempt).await.map_err(flatten)
     }

@@ -98,14 +98,19 @@ impl Effects {
                     && !second_is(&["temporary", "not"]))
                     || (starts(&["analyze"]) && second_is(&["table", "local"]))
                     || (starts(&["set"]) && has(&["autocommit", "password"]));
-                // Such as CALL and EXECUTE, which can run anything.
-                effects.needs_check |=
-                    !(starts(&READS) || starts(&WRITES) || starts(&PLAIN_ON_MYSQL));
+                // Such as CALL, EXECUTE and MariaDB's SET STATEMENT, which can run anything.
+                let is_plain = starts(&READS) || starts(&WRITES) || starts(&PLAIN_ON_MYSQL);
+                effects.needs_check |= !is_plain || starts(&["set"]);
             } else {
                 effects.needs_check |= has(&["statement_timeout", "set_config"]);
             }
             effects.may_set_isolation |=
                 starts(&["set"]) && has(&["isolation", "transaction_isolation"]);
+        }
+        // Where these end depends on the session's SQL mode, and what runs on the server's version.
+        const UNCLEAR_ON_MYSQL: [&str; 4] = ["\\'", "\\\"", "/*!", "/*M!"];
+        if syntax == Syntax::MySql && UNCLEAR_ON_MYSQL.iter().any(|it| sql.contains(it)) {
+            return Self { is_batch: true, ..Self::UNSEEN };
         }
         effects
     }
@@ -155,10 +160,6 @@ impl<'a> Iterator for Tokens<'a> {
                 [b'#', ..] if is_mysql => self.skip_past(1, "\n"),
                 [b'\'' | b'"', ..] if is_mysql => self.skip_escaped_string(),
                 [b'-', b'-', b'!'..=0xff, ..] | [b'$', ..] if is_mysql => _ = self.take(1),
-                // MySQL runs what is in such a comment, after a version's number.
-                [b'/', b'*', b'!', rest @ ..] if is_mysql => {
-                    self.take(3 + rest.iter().take_while(|it| it.is_ascii_digit()).count());
-                }
                 [b';' | b'(', ..] => return Some(self.take(1)),
                 [b'-', b'-', ..] => self.skip_past(2, "\n"),
                 [b'/', b'*', ..] => self.skip_past(2, "*/"),
@@ -211,22 +212,28 @@ mod tests {
     #[test]
     fn on_mysql_only_what_commits_is_refused_and_what_could_is_checked() {
         let of = |sql| Effects::of(sql, Syntax::MySql);
-        for sql in [
-            "truncate a",
-            "# it's\nDROP TABLE a",
-            "SELECT 'a\\'', 1--1; BEGIN",
-            "/*!40000 ALTER TABLE a */",
-        ] {
+        for sql in ["truncate a", "# it's\nDROP TABLE a", "SELECT 'a''', 1--1; BEGIN"] {
             assert!(of(sql).commits_implicitly, "{sql}");
         }
         for sql in [
-            "SELECT \"\\\"; drop\", `a` -- ; drop",
-            "UPDATE a SET b = '\\\\' # ; drop",
+            "SELECT \"; drop\", `a` -- ; drop",
+            "UPDATE a SET b = '\\n' # ; drop",
             "REPLACE INTO a VALUES (1)",
         ] {
             assert!(!of(sql).commits_implicitly && !of(sql).needs_check, "{sql}");
         }
-        for sql in ["CALL a()", "EXECUTE a", "CREATE TEMPORARY TABLE a (b int)"] {
+        for sql in [
+            "CALL a()",
+            "EXECUTE a",
+            "CREATE TEMPORARY TABLE a (b int)",
+            "SET DEFAULT ROLE NONE",
+            "SET STATEMENT a = 1 FOR DROP TABLE a",
+            "/*!40000 ALTER TABLE a */",
+            "/*M! DROP TABLE a */",
+            r"SELECT 'a\'; DROP TABLE a",
+            r#"SELECT 1 AS "a\"; DROP TABLE a"#,
+            r"SELECT 'C:\', 'a; drop it'",
+        ] {
             assert!(!of(sql).commits_implicitly && of(sql).needs_check, "{sql}");
         }
     }

@@ -1,5 +1,10 @@
 //! What a SQL server's error codes mean.
 
+/// COMMIT on MySQL, where `completion_type` could make a plain one begin again or disconnect.
+pub const MYSQL_COMMIT: &str = "COMMIT AND NO CHAIN NO RELEASE";
+/// As [`MYSQL_COMMIT`], for ROLLBACK.
+pub const MYSQL_ROLLBACK: &str = "ROLLBACK AND NO CHAIN NO RELEASE";
+
 /// Whether the server answered with this SQLSTATE.
 pub fn has_code(error: &sqlx::Error, sqlstate: &str) -> bool {
     error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == sqlstate)

@@ -1,7 +1,6 @@
 //! Fingerprints beside RFC 8785 (serde_jcs) and SHA-256.
 
-use std::hint::black_box;
-use std::time::Instant;
+use std::{hint::black_box, time::Instant};
 
 use benchkit::{Contender, Table};
 use serde::Serialize;

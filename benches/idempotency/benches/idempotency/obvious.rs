@@ -1,11 +1,12 @@
 //! What an engineer would write by hand: one call to claim and one to complete, guarded by a
 //! token. It hashes plain JSON, renews no lease and cleans up after nothing, all of which favours it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Mutex},
+};
 
-use redis::Script;
-use redis::aio::ConnectionLike;
+use redis::{Script, aio::ConnectionLike};
 use sha2::{Digest, Sha256};
 use sqlx::{MySqlPool, PgPool};
 

@@ -1,16 +1,17 @@
 //! Whole calls, from the request to its result, on each store.
 
-use std::convert::Infallible;
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use benchkit::{Contender, Table};
 use serde::{Deserialize, Serialize};
 use sqlx::{MySqlPool, PgPool};
 use staunch_idempotency::{Idempotency, Key, MemoryStore, MySqlStore, PostgresStore, RedisStore};
 use testkit::{Cluster, Flavor, MySql, Postgres, RedisConfig, RedisServer};
-use tokio::runtime::Runtime;
-use tokio::task::JoinSet;
+use tokio::{runtime::Runtime, task::JoinSet};
 
 use crate::obvious::{InMemory, OnMySql, OnPostgres, OnRedis};
 

@@ -19,7 +19,7 @@ use staunch_store::{background::Daemon, lease::Owner};
 use tier::RedisTier;
 use tokio::time::{sleep, timeout};
 
-use crate::{Cache, Cacheable, builder, cache::Inner};
+use crate::{Cache, Cacheable, builder, inner::Inner, settings};
 
 /// How long a server that does not answer can hold up a service's start.
 const FIRST_SUBSCRIPTION: Duration = Duration::from_secs(2);
@@ -57,8 +57,8 @@ impl Default for Settings {
 pub(crate) async fn build<V: Cacheable>(
     redis: Redis,
     own: Settings,
-    mut settings: builder::Settings,
-    ttl_of: Option<builder::TtlOf<V>>,
+    mut settings: settings::Settings,
+    ttl_of: Option<settings::TtlOf<V>>,
     events: Emitter,
 ) -> Result<Cache<V>, SettingError> {
     builder::check_time("redis_timeout", own.timeout)?;
@@ -82,7 +82,7 @@ pub(crate) async fn build<V: Cacheable>(
     });
     // Before the first read, so that a healthy cache misses no message.
     let subscribed = timeout(FIRST_SUBSCRIPTION, tier.redis.subscribe(&tier.channel)).await;
-    let cache = Inner::start(settings, ttl_of, events, Some(tier.clone()), tier.clone());
+    let cache = Cache(Inner::start(settings, ttl_of, events, Some(tier.clone()), tier.clone()));
     if tier.redis.has_url() {
         let (weak, task) = (Arc::downgrade(&cache.0), Daemon::default());
         task.keep_running(|| {

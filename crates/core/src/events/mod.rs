@@ -44,7 +44,6 @@ pub fn listen(listener: impl Fn(&Event) + Send + Sync + 'static) {
 
 /// The listeners of one part.
 #[derive(Clone, Default)]
-#[doc(hidden)]
 pub struct Listeners(Option<Arc<Vec<Listener>>>);
 
 impl Listeners {
@@ -71,9 +70,9 @@ impl fmt::Debug for Listeners {
     }
 }
 
-/// Where one named part sends its events.
+/// Where one named part sends its events. A [`Gate`](crate::gate::Gate) of your own can report
+/// through one, to the same listeners, logs and counters as staunch's parts.
 #[derive(Clone, Debug)]
-#[doc(hidden)]
 pub struct Emitter {
     name: Arc<str>,
     listeners: Listeners,

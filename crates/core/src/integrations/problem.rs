@@ -64,8 +64,7 @@ impl Problem {
         Self { nothing_happened: true, ..self }
     }
 
-    /// For a refusal that came before the handler.
-    #[doc(hidden)]
+    /// For a refusal that came before the handler ran: it does not say that an effect is unknown.
     #[must_use]
     pub fn before_any_effect(self) -> Self {
         Self { effect: self.effect.filter(|effect| *effect != "unknown"), ..self }

@@ -2,8 +2,9 @@
 
 use std::{error::Error as StdError, io};
 
-use crate::{BoxError, Class, Classifier, Classify, Failure, Kind, Stop};
 use sqlx::error::{DatabaseError, ErrorKind};
+
+use crate::{BoxError, Class, Classifier, Classify, Failure, Kind, Stop};
 
 /// A failure that staunch found. It travels inside an `sqlx::Error`: see [`Fault::of`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,7 +72,8 @@ impl Fault {
             }
             Self::Ended => {
                 "a statement ended the transaction, and part of it may have been committed; \
-                 do not send COMMIT or ROLLBACK yourself"
+                 the cause is a COMMIT or ROLLBACK of your own, or on MySQL, DDL or a deadlock that \
+                 the transaction did not see"
             }
             Self::WouldCommit => {
                 "on MySQL this statement would commit the transaction part way, so it was not \

@@ -1,6 +1,7 @@
-//! Timers and counters that staunch's crates share. They can change at any time.
+//! What only staunch's own crates use. It can change at any time.
 
 mod alarm;
+mod assemble;
 mod counter;
 mod per_thread;
 mod timer;
@@ -9,6 +10,7 @@ mod weak_list;
 use std::time::Duration;
 
 pub use alarm::Alarm;
+pub use assemble::{Assemble, Configure, StepSettings};
 pub use counter::{Padded, StripedCounter};
 pub use per_thread::PerThreadArc;
 use tokio::time::Instant;

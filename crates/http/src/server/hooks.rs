@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak, atomic::Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::key::Settings;
+use super::settings::Settings;
 
 pub(super) const CLASH: &str = "two idempotency layers share one `Idempotency` but not one `recover` \
                                 hook; give each an `Idempotency` with a name of its own";

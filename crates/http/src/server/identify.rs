@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use staunch_core::Deadline;
 use staunch_idempotency::{Fingerprint, Key};
 
-use super::{has_type, hooks::CLASH, key::Settings, once::refusal};
+use super::{has_type, hooks::CLASH, once::refusal, settings::Settings};
 use crate::{
     Problem,
     headers::{IDEMPOTENCY_KEY, parse_idempotency_key},

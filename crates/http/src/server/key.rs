@@ -1,12 +1,9 @@
 //! The `Idempotency-Key` header, on the server.
 
 use std::{
-    any::{Any, TypeId},
+    any::Any,
     fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
 };
 
@@ -16,7 +13,6 @@ use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use http::{Request, request::Parts};
 use staunch_core::{BoxError, NestedCalls};
 use staunch_idempotency::{Doubt, Idempotency, Recovery, codec::Codec};
-use staunch_store::background::Daemon;
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -24,6 +20,7 @@ use super::{
     Protocol, StoredResponse, hooks,
     identify::Keyed,
     pass_on,
+    settings::Settings,
     stored::{Answer, Answers},
 };
 use crate::headers::IDEMPOTENCY_KEY;
@@ -42,27 +39,6 @@ const MIB: usize = 1 << 20;
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotencyKeyLayer(Arc<Settings>);
-
-#[derive(Clone)]
-pub(super) struct Settings {
-    pub idempotency: Idempotency,
-    pub caller: Arc<Caller>,
-    pub codec: Answers,
-    pub hook: Option<Arc<Hook>>,
-    pub hook_type: Option<TypeId>,
-    pub clashes: Arc<AtomicBool>,
-    reconciler: Arc<Daemon>,
-    required: bool,
-    pub waits: bool,
-    pub all_or_nothing: bool,
-    pub reruns: bool,
-    pub in_steps: bool,
-    pub max_request_size: usize,
-    pub max_response_size: usize,
-}
-
-type Hook = dyn Fn(Doubt) -> BoxFuture<'static, Recovery<Answer>> + Send + Sync;
-type Caller = dyn Fn(&Parts) -> Option<String> + Send + Sync;
 
 impl IdempotencyKeyLayer {
     /// `caller` names the account behind a request, so that no one reads another's response. Give

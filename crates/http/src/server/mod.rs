@@ -6,6 +6,7 @@ mod hooks;
 mod identify;
 mod key;
 mod once;
+mod settings;
 mod stored;
 
 use axum::response::{IntoResponse, Response};

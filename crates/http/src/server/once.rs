@@ -15,8 +15,8 @@ use staunch_idempotency::{Claim, Error, Key, Status, codec::Codec};
 
 use super::{
     ending::{Routing, Run, problem},
-    key::Settings,
     pass_on,
+    settings::Settings,
     stored::{Answer, Answers},
 };
 use crate::{Problem, headers::grpc_error};

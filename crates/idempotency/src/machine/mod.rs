@@ -19,21 +19,19 @@
 
 mod position;
 
-use std::any::Any;
-use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{any::Any, collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use staunch_core::{Deadline, Stop, deadline::within_current};
-
-use crate::KeyError;
-use crate::key::{self, MAX_ID_LEN, MAX_NAME_LEN};
-use crate::settings::{LONGEST, STORE_TIMEOUT};
-use crate::store::{RecordId, StoreError, Token, async_trait};
 pub(crate) use position::Position;
 #[cfg(feature = "redis")]
 pub(crate) use position::REMEMBERED_MOVES;
+use staunch_core::{Deadline, Stop, deadline::within_current};
+
+use crate::{
+    KeyError,
+    key::{self, MAX_ID_LEN, MAX_NAME_LEN},
+    settings::{LONGEST, STORE_TIMEOUT},
+    store::{RecordId, StoreError, Token, async_trait},
+};
 
 /// The pauses before a move is sent again. Only the same token can learn what became of it.
 const RESEND_AFTER: [Duration; 3] =

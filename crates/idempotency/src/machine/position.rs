@@ -1,7 +1,6 @@
 //! One thing's place in a state machine, and how a move changes it. No I/O, no clock.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use super::{Move, Shift};
 use crate::store::{Change, Token};

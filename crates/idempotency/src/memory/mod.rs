@@ -3,17 +3,18 @@
 mod room;
 mod table;
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::Arc;
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use crate::machine::{MachineStore, Move, Position, Shift};
-use crate::store::{
-    Action, Change, Entry, Page, Record, RecordId, Reply, State, Step, Store, StoreError,
-    async_trait,
-};
 use room::Size;
 use table::{Stored, Table};
+
+use crate::{
+    machine::{MachineStore, Move, Position, Shift},
+    store::{
+        Action, Change, Entry, Page, Record, RecordId, Reply, State, Step, Store, StoreError,
+        async_trait,
+    },
+};
 
 /// Keeps records, and the states of state machines, in this process. Clones share them, and a
 /// restart forgets them.

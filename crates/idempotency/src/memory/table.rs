@@ -1,8 +1,10 @@
 //! A bounded map whose entries expire, and leave in no other way unless they are removed.
 
-use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use hashbrown::HashTable;
 use parking_lot::Mutex;

@@ -7,14 +7,23 @@ mod step;
 use std::sync::Arc;
 
 use sqlx::{PgPool, Postgres, Row, postgres::PgRow};
-use staunch_store::postgres::{Schema, Table};
-use staunch_store::{AnyTransaction, background::Daemon, batch::Joined, sqlstate::has_code};
+use staunch_store::{
+    AnyTransaction,
+    background::Daemon,
+    batch::Joined,
+    postgres::{Schema, Table},
+    sqlstate::has_code,
+};
 
-use self::held::HeldRows;
-use self::shared::Batchers;
-use self::step::{Session, record};
-use crate::sql::{Records, TRIES, Unsent, downcast, held_by_another, patience, purge};
-use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};
+use self::{
+    held::HeldRows,
+    shared::Batchers,
+    step::{Session, record},
+};
+use crate::{
+    sql::{Records, TRIES, Unsent, downcast, held_by_another, patience, purge},
+    store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait},
+};
 
 /// How long a step holds a pooled connection while someone's transaction has its row: at first, and
 /// then each time that it has its turn among the steps for such rows.

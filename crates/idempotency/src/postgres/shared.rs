@@ -8,8 +8,10 @@ use sqlx::{Row, postgres::PgRow};
 use staunch_store::postgres::{Batcher, Query, Table, column};
 
 use super::step::record;
-use crate::sql::{LARGEST_SHARED, Unsent};
-use crate::store::{Action, Payload, RecordId, Reply, Step, StoreError};
+use crate::{
+    sql::{LARGEST_SHARED, Unsent},
+    store::{Action, Payload, RecordId, Reply, Step, StoreError},
+};
 
 /// What a held row can cost its neighbours. Another batch holds its rows only until it commits.
 const LOCK_TIMEOUT: &str = "20ms";

@@ -9,9 +9,11 @@ use staunch_store::{
     postgres::{Query, Statements},
 };
 
-use crate::Fingerprint;
-use crate::sql::{RELEASED_FOR, TRIES, keeps_changing};
-use crate::store::{Action, Payload, Record, RecordId, Reply, State, Step, StoreError, Token};
+use crate::{
+    Fingerprint,
+    sql::{RELEASED_FOR, TRIES, keeps_changing},
+    store::{Action, Payload, Record, RecordId, Reply, State, Step, StoreError, Token},
+};
 
 pub(super) fn record(row: &PgRow) -> Result<Option<Record>, StoreError> {
     match row.try_get::<Option<i16>, _>("format")? {

@@ -6,8 +6,10 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 use staunch_redis::driver::{RedisWrite, ToRedisArgs, Value};
 
-use crate::Fingerprint;
-use crate::store::{Action, Payload, Record, Reply, State, Step, Token};
+use crate::{
+    Fingerprint,
+    store::{Action, Payload, Record, Reply, State, Step, Token},
+};
 
 pub(super) const FORMAT: u8 = 1;
 /// The format of a pending record that has a detail.

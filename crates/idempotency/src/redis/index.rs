@@ -9,12 +9,18 @@ use std::{collections::HashSet, future::pending, sync::Arc, time::Duration};
 
 use futures_util::future::{FutureExt, maybe_done, try_join_all};
 use parking_lot::Mutex;
-use staunch_redis::driver::{Cmd, Value, cmd};
-use staunch_redis::{Redis, Script, starts_with};
+use staunch_redis::{
+    Redis, Script,
+    driver::{Cmd, Value, cmd},
+    starts_with,
+};
 use tokio::time::{sleep, timeout};
 
-use super::encoding::{Joined, reply};
-use super::{RECORDS, ttl_after};
+use super::{
+    RECORDS,
+    encoding::{Joined, reply},
+    ttl_after,
+};
 use crate::store::{Action, Page, Record, RecordId, Reply, State, Step, StoreError, Token};
 
 pub(super) const INDEX: &str = "staunch:pending";

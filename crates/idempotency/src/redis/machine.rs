@@ -1,12 +1,18 @@
 //! The states of business state machines.
 
-use staunch_redis::Script;
-use staunch_redis::driver::{Cmd, Value};
+use staunch_redis::{
+    Script,
+    driver::{Cmd, Value},
+};
 
-use super::RedisStore;
-use super::encoding::{FORMAT, millis};
-use crate::machine::{MachineStore, Move, REMEMBERED_MOVES, Shift};
-use crate::store::{StoreError, Token, async_trait};
+use super::{
+    RedisStore,
+    encoding::{FORMAT, millis},
+};
+use crate::{
+    machine::{MachineStore, Move, REMEMBERED_MOVES, Shift},
+    store::{StoreError, Token, async_trait},
+};
 
 static SHIFT: Script = Script::new(1, include_str!("position.lua"));
 

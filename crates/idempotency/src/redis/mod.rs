@@ -6,8 +6,10 @@ mod machine;
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_redis::driver::{Cmd, Value};
-use staunch_redis::{ErrorKind, EvictionWatch, Forgetful, Redis, Script};
+use staunch_redis::{
+    ErrorKind, EvictionWatch, Forgetful, Redis, Script,
+    driver::{Cmd, Value},
+};
 
 use self::encoding::{Encoded, Joined, PENDING, millis, reply};
 use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};

@@ -12,8 +12,10 @@ use staunch_store::{
 };
 
 use super::RELEASED_FOR;
-use crate::Fingerprint;
-use crate::store::{Action, Change, Entry, Payload, RecordId, Reply, Step, StoreError, Token};
+use crate::{
+    Fingerprint,
+    store::{Action, Change, Entry, Payload, RecordId, Reply, Step, StoreError, Token},
+};
 
 const FORMAT: i64 = 1;
 const STAMPS: &str = "SELECT id, stamp FROM staunch_idempotency WHERE id IN ($1) {for_update}";

@@ -12,8 +12,10 @@ use staunch_store::{
 };
 
 use super::{TRIES, keeps_changing, purge};
-use crate::machine::{MachineError, MachineStore, Move, Position, Shift, StateMachine};
-use crate::store::{Change, StoreError, Token, async_trait};
+use crate::{
+    machine::{MachineError, MachineStore, Move, Position, Shift, StateMachine},
+    store::{Change, StoreError, Token, async_trait},
+};
 
 const FORMAT: i64 = 1;
 const READ: &str = "SELECT format, state, movers, expires, {now} FROM staunch_states \
@@ -26,11 +28,14 @@ const UPDATE: &str = "UPDATE staunch_states SET format = $2, state = $3, movers 
 
 pub trait StateTable: Dialect {
     const MIGRATION: &str;
+    /// Whether a locking read of a missing row also keeps others from inserting its neighbours.
+    const LOCKS_GAPS: bool = false;
 }
 
 #[cfg(feature = "mysql")]
 impl StateTable for sqlx::MySql {
     const MIGRATION: &str = include_str!("states_mysql.sql");
+    const LOCKS_GAPS: bool = true;
 }
 
 #[cfg(feature = "postgres")]
@@ -105,7 +110,7 @@ async fn shift(
     key: &str,
     shift: &Shift<'_>,
 ) -> Result<Move, StoreError> {
-    // A start writes first. On MySQL, a locking read of a missing row locks its neighbours' gap too.
+    // A start writes first, so that it locks no gap.
     let mut found = if shift.from.is_empty() { None } else { read(session, key).await? };
     for _ in 0..TRIES {
         let position = found.as_ref().and_then(|it| it.position.as_ref());
@@ -121,6 +126,22 @@ async fn shift(
         }
     }
     Err(keeps_changing())
+}
+
+/// As [`shift`], but a missing row is first given an expired stand-in, so that only its key is locked.
+async fn shift_with_stand_in(
+    session: &mut dyn Session,
+    key: &str,
+    to_make: &Shift<'_>,
+) -> Result<Move, StoreError> {
+    let mark = &Token::random().0[..];
+    session.run(&[statement!(INSERT, key, FORMAT, "-", mark, 0_i64)]).await?;
+    let answer = shift(session, key, to_make).await?;
+    if matches!(answer, Move::Refused { current: None, .. }) {
+        let delete = "DELETE FROM staunch_states WHERE id = $1 AND movers = $2";
+        session.run(&[statement!(delete, key, mark)]).await?;
+    }
+    Ok(answer)
 }
 
 #[async_trait]
@@ -170,8 +191,12 @@ impl StateMachine {
             return Err(MachineError::Invalid(why.into()));
         };
         store.keep_purging(&to_make);
-        Ok(within_current(shift(&mut InTransaction(transaction), &self.key(id)?, &to_make))
-            .await??)
+        let (session, key) = (&mut InTransaction(transaction), &self.key(id)?);
+        Ok(if DB::LOCKS_GAPS && !to_make.from.is_empty() {
+            within_current(shift_with_stand_in(session, key, &to_make)).await??
+        } else {
+            within_current(shift(session, key, &to_make)).await??
+        })
     }
 }
 

@@ -12,10 +12,10 @@ use staunch_store::{
     statement,
 };
 
-use super::rows::{self, Found, RecordTable, Write};
-use super::transaction::Records;
 use super::{
     LARGEST_SHARED, TRIES, Unsent, downcast, held_by_another, keeps_changing, patience, purge,
+    rows::{self, Found, RecordTable, Write},
+    transaction::Records,
 };
 use crate::store::{Action, Page, Record, RecordId, Reply, Step, Store, StoreError, async_trait};
 

@@ -2,14 +2,15 @@
 
 use std::marker::PhantomData;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use staunch_core::{SettingError, deadline::within_current};
 use staunch_store::AnyTransaction;
 
-use crate::codec::Serde;
-use crate::store::{Action, Payload, RecordId, Reply, State, Step, Token, async_trait};
-use crate::{Error, Idempotency, Key, Outcome, Store, StoreError};
+use crate::{
+    Error, Idempotency, Key, Outcome, Store, StoreError,
+    codec::Serde,
+    store::{Action, Payload, RecordId, Reply, State, Step, Token, async_trait},
+};
 
 /// A database whose transactions can hold a record: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
 pub trait Backend: Records {}

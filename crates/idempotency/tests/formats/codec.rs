@@ -1,15 +1,15 @@
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fmt::Debug;
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fmt::Debug,
+};
 
 use bytes::Bytes;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use staunch_idempotency::codec::{Codec, CodecError, Serde};
 
-use crate::random_json;
+use crate::{fails_with, random_json};
 
 fn replay<T: Serialize + DeserializeOwned, U: Serialize + DeserializeOwned>(
     value: &T,
@@ -144,10 +144,13 @@ fn a_value_that_would_come_back_different_is_not_stored() {
     }
     assert!(Serde.encode(&vec![Ambiguous::Small(1), Ambiguous::Large(300)]).is_ok());
     assert!(Serde.encode(&Ambiguous::Bare { id: 1 }).is_ok());
-    assert!(Serde.encode(&vec![Ambiguous::Large(1)]).is_err());
-    assert!(Serde.encode(&vec![Ambiguous::Full { id: 1, cents: 2 }]).is_err());
-    assert!(Serde.encode(&Ambiguous::Twin { id: 1 }).is_err());
-    assert!(Serde.encode(&(0..200).fold(json!(0), |inner, _| json!([inner]))).is_err());
+    fails_with(Serde.encode(&vec![Ambiguous::Large(1)]), "different value");
+    fails_with(Serde.encode(&vec![Ambiguous::Full { id: 1, cents: 2 }]), "different value");
+    fails_with(Serde.encode(&Ambiguous::Twin { id: 1 }), "different value");
+    fails_with(
+        Serde.encode(&(0..200).fold(json!(0), |inner, _| json!([inner]))),
+        "nested more than",
+    );
 }
 
 #[test]
@@ -173,12 +176,12 @@ fn any_json_comes_back_and_damaged_bytes_never_panic() {
         let mut bytes = Serde.encode(&value).unwrap().to_vec();
         comes_back(value);
         let at = rng.random_range(0..bytes.len());
-        assert!(Codec::<Value>::decode(&Serde, bytes[..at].to_vec().into()).is_err());
+        fails_with(Codec::<Value>::decode(&Serde, bytes[..at].to_vec().into()), "stored");
         bytes[at] = rng.random_range(0..16);
         let _: Result<Value, _> = Serde.decode(bytes.into());
     }
     let bottomless = [&[1][..], &[11; 100_000]].concat();
-    assert!(Codec::<Value>::decode(&Serde, bottomless.into()).is_err());
+    fails_with(Codec::<Value>::decode(&Serde, bottomless.into()), "stored");
 }
 
 #[test]
@@ -186,5 +189,5 @@ fn an_optional_value_may_become_required_unless_it_was_absent() {
     assert_eq!(replay(&(Some("note".to_owned()), Some(Some(-7)))), Ok(("note".to_owned(), -7)));
     assert_eq!(replay(&Some(vec![Some(1.5)])), Ok(vec![1.5]));
     assert_eq!(replay(&Some(Plain::Tuple(1, 'x'))), Ok(Plain::Tuple(1, 'x')));
-    assert!(replay::<Option<String>, String>(&None).is_err());
+    fails_with(replay::<Option<String>, String>(&None), "stored");
 }

@@ -1,7 +1,6 @@
 use std::collections::HashMap;
 
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use staunch_idempotency::{Error, Idempotency, Key, KeyError, MAX_ID_LEN, MemoryStore};
 
 use crate::random_text;

@@ -5,8 +5,7 @@ mod fingerprint;
 mod key;
 mod untagged;
 
-use rand::RngExt;
-use rand::rngs::StdRng;
+use rand::{RngExt, rngs::StdRng};
 use serde_json::Value;
 
 fn random_text(rng: &mut StdRng) -> String {
@@ -27,4 +26,10 @@ fn random_json(rng: &mut StdRng, depth: u32) -> Value {
             .map(|_| (random_text(rng), random_json(rng, depth - 1)))
             .collect(),
     }
+}
+
+#[track_caller]
+fn fails_with<T: std::fmt::Debug>(result: Result<T, impl std::fmt::Display>, words: &str) {
+    let why = result.expect_err(words).to_string();
+    assert!(why.contains(words), "{why}");
 }

@@ -1,12 +1,11 @@
 //! An untagged enum replays as the variant that it was, or is not stored.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
-use std::net::IpAddr;
+use std::{collections::BTreeMap, fmt::Debug, net::IpAddr};
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use staunch_idempotency::codec::{Codec, Serde};
+
+use crate::fails_with;
 
 macro_rules! types {
     ($($item:item)*) => { $(#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)] $item)* };
@@ -103,7 +102,7 @@ fn a_variant_that_would_replay_as_another_is_not_stored() {
     check(Behind::Paid(second(Receipt { id: 1 })), false);
     check(Optional::Text(None), false);
     check(Either::<Either<u8, String>, String>::Second("555".into()), false);
-    assert!(Serde.encode(&Reply::Contact(Contact::Phone("555".into()))).is_err());
+    fails_with(Serde.encode(&Reply::Contact(Contact::Phone("555".into()))), "different value");
     check(Pairs::To(1, 2), false);
     check(SameFields::Refunded { note: "x".into(), id: 1 }, false);
     check(SameFields::Failed { id: 1, code: None }, false);

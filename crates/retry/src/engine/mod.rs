@@ -34,7 +34,7 @@ use staunch_core::{
         gauges::{Gauge, Gauges},
     },
     gate::Gate,
-    internal::PerThreadArc,
+    internal::{Assemble, Configure, PerThreadArc},
 };
 pub(crate) use work::{Closure, ClosureWith, Once, Work};
 
@@ -59,13 +59,6 @@ pub struct Engine<G: Gates = ()> {
 }
 
 impl<G: Gates> Engine<G> {
-    /// `plan` must have been checked.
-    #[doc(hidden)]
-    pub fn new(events: Emitter, plan: Plan, gates: G) -> Self {
-        let account = Arc::new(Account::new(plan.budget().unwrap_or_default()));
-        Self::of(Snapshot::new(plan, gates, events.of(Part::Retry), account))
-    }
-
     /// An engine with another plan. If that makes no sense, it refuses every call.
     pub(crate) fn with_same_budget(&self, events: Emitter, plan: Plan) -> Self {
         let snapshot = |plan| Snapshot::new(plan, self.gates.clone(), events, self.account.clone());
@@ -88,14 +81,6 @@ impl<G: Gates> Engine<G> {
     fn of(snapshot: Snapshot<G>) -> Self {
         let Snapshot { gates, events, account, .. } = snapshot.clone();
         Self { current: PerThreadArc::new(snapshot), gates, events, account }
-    }
-
-    /// Takes a plan that has been checked. The budget keeps its balance, and calls under way keep
-    /// the settings that they began with.
-    #[doc(hidden)]
-    pub fn configure(&self, plan: Plan) {
-        self.account.configure(plan.budget().unwrap_or_default());
-        self.current.update(|snapshot| snapshot.take_plan(plan));
     }
 
     /// Its name in events.
@@ -127,6 +112,24 @@ impl<G: Gates> Engine<G> {
     #[inline]
     pub(crate) fn start_call<T, E>(&self, idempotent: bool) -> CallState<G, T, E> {
         CallState::starting_now(self.current.get(), idempotent)
+    }
+}
+
+impl<G: Gates> Assemble<(Plan, G)> for Engine<G> {
+    fn new(events: Emitter, (plan, gates): (Plan, G)) -> Self {
+        let account = Arc::new(Account::new(plan.budget().unwrap_or_default()));
+        Self::of(Snapshot::new(plan, gates, events.of(Part::Retry), account))
+    }
+}
+
+impl<G: Gates> Configure<Plan> for Engine<G> {
+    type Rest = ();
+
+    /// The budget keeps its balance, and calls under way keep
+    /// the settings that they began with.
+    fn configure(&self, plan: Plan) {
+        self.account.configure(plan.budget().unwrap_or_default());
+        self.current.update(|snapshot| snapshot.take_plan(plan));
     }
 }
 

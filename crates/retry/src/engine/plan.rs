@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use staunch_core::{Class, SettingError};
+use staunch_core::{Class, SettingError, internal::StepSettings};
 
 use crate::{Budget, Hedge, Retry, settings::RETRIED};
 

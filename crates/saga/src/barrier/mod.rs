@@ -75,15 +75,19 @@ where
 {
     const MILLENNIUM: u64 = 1000 * 365 * 86_400;
     let sql = match DB::NAME {
-        mysql::NAME => mysql::FIND_OLD,
         "SQLite" => include_str!("purge_sqlite.sql"),
         _ => include_str!("purge_postgres.sql"),
     };
-    let shift = format!("-{} seconds", age.as_secs().min(MILLENNIUM));
+    let seconds = age.as_secs().min(MILLENNIUM);
     let (mut after, mut count) = (String::new(), 0);
     loop {
-        let batch = sqlx::query_scalar(sql).bind(after).bind(shift.clone());
-        let steps: Vec<String> = batch.fetch_all(pool).await?;
+        let steps: Vec<String> = if DB::NAME == mysql::NAME {
+            let rows = pool.fetch_all(AssertSqlSafe(mysql::find_old(&after, seconds))).await?;
+            rows.iter().map(|row| Ok(<(String,)>::from_row(row)?.0)).collect::<sqlx::Result<_>>()?
+        } else {
+            let shift = format!("-{seconds} seconds");
+            sqlx::query_scalar(sql).bind(after).bind(shift).fetch_all(pool).await?
+        };
         if DB::NAME == mysql::NAME && !steps.is_empty() {
             pool.execute(AssertSqlSafe(mysql::delete(&steps))).await?;
         }

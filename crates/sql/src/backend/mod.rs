@@ -80,6 +80,7 @@ pub trait Dialect: sqlx::Database<Arguments: IntoArguments<Self>> {
     /// Undoes what [`guard`](Self::guard) leaves on the connection. Only a server on which a
     /// statement can end the transaction, and say nothing, needs guards.
     const AFTER_GUARD: Option<&str> = None;
+    const ROLLBACK: &str = "ROLLBACK";
     /// A statement that does nothing.
     const NOTHING: &str = "SELECT";
 

@@ -15,7 +15,9 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{AssertSqlSafe, Executor, MySql, MySqlConnection, Row, mysql::MySqlQueryResult};
 use staunch_store::{
-    Connections, HeldConnection, MySqlSession, lease::Owner, sqlstate::mysql_number,
+    Connections, HeldConnection, MySqlSession,
+    lease::Owner,
+    sqlstate::{MYSQL_COMMIT as COMMIT, MYSQL_ROLLBACK as ROLLBACK, mysql_number},
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -66,7 +68,7 @@ async fn find_marks(
     let Some(database) = database else { return Ok(None) };
     // In full, because a transaction may USE another database.
     let table = format!("`{}`.staunch_commits", database.replace('`', "``"));
-    let probe = format!("INSERT INTO {table} SELECT * FROM {table} WHERE false; ROLLBACK");
+    let probe = format!("INSERT INTO {table} SELECT * FROM {table} WHERE false; {ROLLBACK}");
     let mut result = connection.execute(AssertSqlSafe(&*probe)).await;
     if may_create && result.as_ref().err().and_then(mysql_number) == Some(NO_SUCH_TABLE) {
         result = connection.execute(AssertSqlSafe(format!("{MIGRATION} {probe}"))).await;
@@ -76,8 +78,8 @@ async fn find_marks(
         // A server that is read-only now may be the primary later.
         Err(error) if !staunch_store::sqlstate::is_read_only(&error) => Ok(None),
         Err(_) => {
-            let look = connection.execute(AssertSqlSafe(format!("SELECT 1 FROM {table} LIMIT 0")));
-            Ok(look.await.is_ok().then(|| table.into()))
+            let look = format!("SELECT 1 FROM {table} LIMIT 0; {ROLLBACK}");
+            Ok(connection.execute(AssertSqlSafe(look)).await.is_ok().then(|| table.into()))
         }
         Ok(_) => Ok(Some(table.into())),
     }
@@ -89,7 +91,11 @@ impl Dialect for MySql {
     const SYNTAX: Syntax = Syntax::MySql;
     // Nothing else stops a statement whose caller has left.
     const CLEAN_UP: Duration = Duration::from_millis(500);
-    const AFTER_GUARD: Option<&str> = Some("SET autocommit = 1");
+    const AFTER_GUARD: Option<&str> = Some(
+        "ROLLBACK AND NO CHAIN NO RELEASE; UNLOCK TABLES; SET autocommit = @staunch_autocommit; \
+         SET @staunch_autocommit = NULL",
+    );
+    const ROLLBACK: &str = ROLLBACK;
     const NOTHING: &str = "DO 0";
 
     fn connections(pool: sqlx::MySqlPool) -> Connections<Self> {
@@ -159,7 +165,7 @@ impl Dialect for MySql {
         let insert =
             mark.as_ref().map(|it| insert(&it.table, &it.id, true) + ";").unwrap_or_default();
         // The server runs nothing after a statement that fails.
-        Some((format!("RELEASE SAVEPOINT staunch_open; {insert} COMMIT"), mark))
+        Some((format!("RELEASE SAVEPOINT staunch_open; {insert} {COMMIT}"), mark))
     }
 
     fn commit_failed(error: sqlx::Error) -> sqlx::Error {
@@ -173,8 +179,8 @@ impl Dialect for MySql {
         Box::pin(async move {
             let Mark { table, id, made } = mark;
             let sql = format!(
-                "{} ON DUPLICATE KEY UPDATE id = id; COMMIT; \
-                 SELECT committed FROM {table} WHERE id = {id}; COMMIT",
+                "{} ON DUPLICATE KEY UPDATE id = id; {COMMIT}; \
+                 SELECT committed FROM {table} WHERE id = {id}; {COMMIT}",
                 insert(table, id, false)
             );
             let mut connection = connections.acquire().await?;
@@ -193,7 +199,7 @@ impl Dialect for MySql {
                 let sql = format!(
                     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; DELETE FROM {table} \
                      WHERE id < x'{}' AND made < utc_timestamp() - INTERVAL {} SECOND \
-                     LIMIT {PURGE_BATCH}; COMMIT",
+                     LIMIT {PURGE_BATCH}; {COMMIT}",
                     id_prefix(MARKS_KEPT_FOR),
                     MARKS_KEPT_FOR.as_secs()
                 );
@@ -213,7 +219,8 @@ impl Dialect for MySql {
         let mark =
             marks.map(|table| insert(table, "@staunch_guard", true)).unwrap_or("DO 0".into());
         Some(format!(
-            "SET autocommit = 0, @staunch_guard = {}; {mark}; SAVEPOINT staunch_guard",
+            "SET @staunch_autocommit = CAST(coalesce(@staunch_autocommit, @@autocommit) AS SIGNED); \
+             SET autocommit = 0, @staunch_guard = {}; {mark}; SAVEPOINT staunch_guard",
             new_id()
         ))
     }

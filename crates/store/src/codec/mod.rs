@@ -8,12 +8,13 @@ mod read;
 mod untagged;
 mod write;
 
-use std::fmt::Display;
-use std::mem::discriminant;
+use std::{fmt::Display, mem::discriminant};
 
 use bytes::Bytes;
-use serde::Serialize;
-use serde::de::{DeserializeOwned, Expected, Unexpected};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, Expected, Unexpected},
+};
 
 use crate::fingerprint::Fingerprint;
 
@@ -45,8 +46,7 @@ impl CodecError {
 pub struct Serde;
 
 impl Serde {
-    /// Encodes without reading back, for staunch's own types, which are known to.
-    #[doc(hidden)]
+    /// Encodes without reading back, for a type that is known to read back unchanged.
     pub fn encode_plain(value: &impl Serialize, size_hint: usize) -> Result<Bytes, CodecError> {
         Ok(write::write(value, size_hint, false)?.bytes.into_boxed_slice().into())
     }

@@ -1,7 +1,9 @@
 //! The stored format to values.
 
-use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Visitor};
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, Visitor,
+    value::{BorrowedStrDeserializer, MapAccessDeserializer},
+};
 
 use super::{CodecError, tag};
 use crate::fingerprint::MAX_DEPTH;

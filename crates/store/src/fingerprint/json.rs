@@ -1,7 +1,9 @@
 //! JSON text to canonical form. serde_json cannot do this: it rounds long numbers to doubles.
 
-use super::KeyError;
-use super::form::{Form, Ignored};
+use super::{
+    KeyError,
+    form::{Form, Ignored},
+};
 
 pub(super) fn write(
     text: &[u8],

@@ -5,15 +5,13 @@ mod form;
 mod json;
 mod value;
 
-use std::cell::Cell;
-use std::fmt;
-
-use serde::{Serialize, Serializer};
-use sha2::{Digest, Sha256};
+use std::{cell::Cell, fmt};
 
 pub use error::KeyError;
 pub(crate) use form::MAX_DEPTH;
 use form::{Form, Ignored};
+use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
 
 const MAX_SPARE_BYTES: usize = 32 << 10;
 

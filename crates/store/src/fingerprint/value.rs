@@ -2,9 +2,11 @@
 
 use serde::ser::{self, Serialize};
 
-use super::KeyError;
-use super::form::{Form, Ignored, Open};
-use super::json;
+use super::{
+    KeyError,
+    form::{Form, Ignored, Open},
+    json,
+};
 
 pub(super) const SET_MARK: &str = "$staunch::Set";
 

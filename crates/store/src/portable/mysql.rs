@@ -10,7 +10,10 @@ use async_trait::async_trait;
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, MySql, MySqlPool, mysql::MySqlConnectOptions};
 
 use super::{Dialect, Migration, Row, Server, Session, Statement, Table, Value, statement::Words};
-use crate::{AnyTransaction, Connections, HeldConnection, StoreError, sqlstate::mysql_number};
+use crate::{
+    AnyTransaction, Connections, HeldConnection, StoreError,
+    sqlstate::{MYSQL_ROLLBACK, mysql_number},
+};
 
 const OWN_CONNECTIONS: u32 = 4;
 const NO_SUCH_TABLE: u16 = 1146;
@@ -26,7 +29,8 @@ const OWN_WORDS: Words = Words { now: "@now", for_update: "", ..WORDS };
 impl Dialect for MySql {
     async fn open(pool: MySqlPool, Migration { table, sql }: Migration) -> sqlx::Result<Table> {
         // Even with IF NOT EXISTS, CREATE TABLE needs the right to create.
-        match pool.execute(AssertSqlSafe(format!("SELECT 1 FROM {table} LIMIT 0"))).await {
+        let look = format!("SELECT 1 FROM {table} LIMIT 0; {MYSQL_ROLLBACK}");
+        match pool.execute(AssertSqlSafe(look)).await {
             Err(error) if mysql_number(&error) == Some(NO_SUCH_TABLE) => pool.execute(sql).await?,
             looked => looked?,
         };
@@ -81,12 +85,15 @@ struct OwnSession {
 /// What comes before each trip's statements.
 ///
 /// Under REPEATABLE READ a claim would lock the gaps in which others insert. And a worker that is
-/// paused or cut off inside a transaction must not keep its locks.
+/// paused or cut off inside a transaction must not keep its locks. The rest undoes any
+/// setting of the server's, or the user's pool's, that changes what a statement means.
 fn settings(leaves_transaction_open: bool) -> String {
     let (idle_seconds, now) = (if leaves_transaction_open { 5 } else { 3600 }, WORDS.now);
     format!(
         "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; SET @now = {now}, autocommit = 1, \
-         innodb_lock_wait_timeout = 1, lock_wait_timeout = 5, wait_timeout = {idle_seconds}"
+         innodb_lock_wait_timeout = 1, lock_wait_timeout = 5, wait_timeout = {idle_seconds}, \
+         sql_mode = 'STRICT_ALL_TABLES', sql_safe_updates = 0, sql_big_selects = 1, \
+         sql_select_limit = 18446744073709551615, completion_type = 'NO_CHAIN'"
     )
 }
 

@@ -50,7 +50,9 @@ async fn contract(cache: Cache<u64>, writer: Cache<u64>) {
     assert!(cache.write("new row", rebuild).await && gets_through(&cache, "false").await);
 
     let broken = || stream::iter([Ok("0"), Err("the query failed")]);
-    assert!(cache.build_filter(broken).await.is_err() && gets_through(&cache, "unlisted").await);
+    let error = cache.build_filter(broken).await.unwrap_err();
+    assert!(error.to_string().contains("the query failed"), "{error}");
+    assert!(gets_through(&cache, "unlisted").await);
     testkit::wait_until("the next build", async || cache.build_filter(broken).await.is_err()).await;
     cache.clear().await.unwrap();
     let overtaken = || stream::once(async { writer.clear().await.map(|()| "0") });

@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, future::join_all};
 use staunch_cache::{Builder, Cache, Error};
 use staunch_core::{Deadline, Stop, events::What};
-use tokio::time::{advance, sleep, timeout};
+use tokio::time::{advance, error::Elapsed, sleep, timeout};
 
 use crate::{Events, HOUR, Source};
 
@@ -70,15 +70,20 @@ async fn a_waiter_takes_over_from_a_loader_that_is_dropped_panics_or_runs_out_of
     let stuck = pending::<io::Result<Option<u64>>>;
     let (dropped, value) =
         tokio::join!(timeout(SECOND, cache.get_or_load("a", stuck)), source.read(&cache, "a"));
-    assert!(dropped.is_err() && value == 0);
+    assert!(matches!(dropped, Err(Elapsed { .. })) && value == 0);
 
     let panics = || sleep(SECOND).map(|()| -> io::Result<_> { panic!("on purpose") });
     let panicking = std::panic::AssertUnwindSafe(cache.get_or_load("b", panics)).catch_unwind();
-    assert!(tokio::join!(panicking, source.read(&cache, "b")).0.is_err());
+    let panic = tokio::join!(panicking, source.read(&cache, "b")).0.unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"on purpose"));
 
     let obedient = || async { Err(io::Error::other(Deadline::current().ended().await)) };
     let hurried = Deadline::after(SECOND).scope(cache.get_or_load("c", obedient));
-    assert!(tokio::join!(hurried, source.read(&cache, "c")).0.is_err());
+    let error = tokio::join!(hurried, source.read(&cache, "c")).0.unwrap_err();
+    assert!(
+        error.to_string().contains(&staunch_core::Stop::DeadlineExceeded.to_string()),
+        "{error}"
+    );
 
     let late = cache.get_or_load("d", stuck).await;
     assert!(matches!(late, Err(Error::Stopped(Stop::DeadlineExceeded))));
@@ -124,11 +129,11 @@ async fn stale_values_are_served_only_on_request_within_the_window_and_never_onc
     }
     advance(120 * SECOND).await;
     lenient.invalidate("b").await.unwrap();
-    assert!(strict.get_or_load("a", fail).await.is_err());
+    assert!(matches!(strict.get_or_load("a", fail).await, Err(staunch_cache::Error::Load(_))));
     assert_eq!(lenient.get_or_load("a", fail).await.unwrap(), Some(0));
-    assert!(lenient.get_or_load("b", fail).await.is_err());
+    assert!(matches!(lenient.get_or_load("b", fail).await, Err(staunch_cache::Error::Load(_))));
     advance(30 * SECOND).await;
-    assert!(lenient.get_or_load("a", fail).await.is_err());
+    assert!(matches!(lenient.get_or_load("a", fail).await, Err(staunch_cache::Error::Load(_))));
 }
 
 #[tokio::test(start_paused = true)]
@@ -187,10 +192,10 @@ async fn a_write_invalidates_even_if_it_fails_or_commits_after_it_was_dropped() 
         source.set(1);
         Err::<(), _>("the reply was lost")
     };
-    assert!(cache.write("a", update).await.is_err());
+    assert_eq!(cache.write("a", update).await, Err("the reply was lost"));
     assert_eq!(source.read(&cache, "a").await, 1);
 
-    assert!(timeout(SECOND, cache.write("a", pending::<()>)).await.is_err());
+    assert!(matches!(timeout(SECOND, cache.write("a", pending::<()>)).await, Err(Elapsed { .. })));
     sleep(SECOND / 10).await;
     assert_eq!(source.read(&cache, "a").await, 1);
     source.set(2);

@@ -118,7 +118,10 @@ async fn a_loader_that_is_dropped_or_fails_frees_its_lease_for_another_process()
         _ = here.get_or_load("a", pending::<io::Result<Option<u64>>>) => unreachable!(),
         () = wait_until("the lease", || async { server.query(&["EXISTS", LEASE]).await }) => {}
     }
-    assert!(here.get_or_load("b", || async { Err("down") }).await.is_err());
+    assert!(matches!(
+        here.get_or_load("b", || async { Err("down") }).await,
+        Err(staunch_cache::Error::Load(_))
+    ));
     source.read(&there, "a").await;
     source.read(&there, "b").await;
     assert_eq!(source.loads(), 2);

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use staunch_breaker::{Breaker, State};
-use staunch_cache::Cache;
+use staunch_cache::{Cache, StoreError};
 use staunch_core::events::What;
 use testkit::{Proxy, RedisConfig, RedisServer, Sentinel, wait_until};
 
@@ -19,7 +19,11 @@ async fn a_write_invalidated_while_redis_is_cut_off_is_not_served_when_it_return
     source.read(&there, "a").await;
     proxy.cut();
     source.set(1);
-    assert!(cache.invalidate("a").await.is_err());
+    let error = cache.invalidate("a").await.unwrap_err();
+    assert!(matches!(
+        error,
+        StoreError::Backend(_) | StoreError::NotSent(_) | StoreError::TimedOut
+    ));
     assert!(events.count(What::StoreFailed { operation: "invalidate" }) > 0);
     assert_eq!(source.read(&cache, "a").await, 1);
 

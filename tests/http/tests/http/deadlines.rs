@@ -48,12 +48,14 @@ impl Drop for Ended {
 #[tokio::test]
 async fn the_last_service_in_a_chain_stops_at_the_clients_deadline_unless_it_has_claimed_a_key() {
     for (key, deadline_outside) in [(None, true), (Some("k"), true), (Some("k"), false)] {
-        let (ended, finished) = (Counter::default(), Counter::default());
-        let counters = (ended.clone(), finished.clone());
+        let [begun, may_finish, finished, ended] = [(); 4].map(|()| Counter::default());
+        let counters = [&begun, &may_finish, &finished, &ended].map(Counter::clone);
         let b = Router::new().fallback(async move || {
-            let _ended = Ended(counters.0);
-            tokio::time::sleep(ms(2500)).await;
-            counters.1.bump();
+            let [begun, may_finish, finished, ended] = counters;
+            let _ended = Ended(ended);
+            begun.bump();
+            may_finish.reaches(1).await;
+            finished.bump();
         });
         let b = match deadline_outside {
             true => b.layer(keyed()).layer(DeadlineLayer::new(HOUR)),
@@ -78,12 +80,17 @@ async fn the_last_service_in_a_chain_stops_at_the_clients_deadline_unless_it_has
 
         let to_a = client(ClientLayer::new(Policy::standard("a")).send_deadline());
         let silence = async {
-            tokio::time::sleep(ms(700)).await;
+            begun.reaches(1).await;
             proxy.silence_open_connections();
         };
         let (reply, ()) =
             tokio::join!(Deadline::after(ms(1000)).scope(to_a.post(a_url).send()), silence);
         assert!(reply.map_or(true, |response| response.status() == 504));
+        if key.is_some() {
+            // Only time can show that nothing stops it. Too short a wait could not fail the test.
+            tokio::time::sleep(ms(500)).await;
+            may_finish.bump();
+        }
         ended.reaches(1).await;
         assert_eq!(finished.get(), usize::from(key.is_some()));
     }

@@ -59,8 +59,17 @@ fn a_key_is_bare_or_quoted_and_up_to_255_characters() {
     {
         assert_eq!(parse_idempotency_key(value.as_bytes()).unwrap(), key);
     }
-    for value in ["", "\"\"", "\"abc", "\"a\"b", r#""a\n""#, "é", &(long + "k")] {
-        assert!(parse_idempotency_key(value.as_bytes()).is_err(), "{value}");
+    for (value, expected) in [
+        ("", "is empty"),
+        ("\"\"", "is empty"),
+        ("\"abc", "is badly"),
+        ("\"a\"b", "is badly"),
+        (r#""a\n""#, "is badly"),
+        ("é", "must be printable"),
+        (&(long + "k"), "is longer"),
+    ] {
+        let why = parse_idempotency_key(value.as_bytes()).unwrap_err();
+        assert!(why.starts_with(&format!("the Idempotency-Key {expected}")), "{value}: {why}");
     }
 }
 

@@ -1,17 +1,21 @@
 //! Cases that hold on every store. Each store's module runs them all.
 
-use std::io;
-use std::io::ErrorKind::{ConnectionRefused, TimedOut};
-use std::sync::Arc;
+use std::{
+    io,
+    io::ErrorKind::{ConnectionRefused, TimedOut},
+    sync::Arc,
+};
 
 use futures_util::future::join_all;
-use staunch_idempotency::store::{Action, Reply, Step, Token};
-use staunch_idempotency::{Error, Fingerprint, Idempotency, Key, Recovery, Store, testing};
+use staunch_idempotency::{
+    Error, Fingerprint, Idempotency, Key, Recovery, Store,
+    store::{Action, Reply, Step, Token},
+    testing,
+};
 use staunch_policy::Policy;
 use staunch_retry::Retry;
 use testkit::{Worker, worker};
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::{sync::oneshot, task::JoinHandle};
 
 use crate::support::*;
 

@@ -3,19 +3,21 @@
 //!
 //! `CHAOS_OPERATIONS` sets the least number of keys for each store, and `CHAOS_SEED` the faults.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
 
 use futures_util::future::join_all;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
-use redis::AsyncTypedCommands;
-use redis::aio::MultiplexedConnection;
-use staunch_idempotency::store::{Action, Page, Record, RecordId, Reply, Step, async_trait};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use redis::{AsyncTypedCommands, aio::MultiplexedConnection};
 use staunch_idempotency::{
     Claim, Doubt, Error, Idempotency, MySqlStore, Outcome, PostgresStore, Recovery, RedisStore,
     Status, Store, StoreError,
+    store::{Action, Page, Record, RecordId, Reply, Step, async_trait},
 };
 use testkit::{
     Cluster, Flavor, MySql, Postgres, Proxy, RedisConfig, RedisServer, Sentinel, Worker, wait_for,

@@ -1,7 +1,6 @@
 //! The tower layer, and the detached work under it.
 
-use std::cell::Cell;
-use std::io;
+use std::{cell::Cell, io};
 
 use staunch_core::{Class, Deadline, Error, KeyRefusal, LiftLayer, Stop};
 use staunch_idempotency::{

@@ -1,11 +1,12 @@
 //! How a record falls in doubt, and how it gets out.
 
-use std::io;
-use std::sync::{Arc, Mutex};
+use std::{
+    io,
+    sync::{Arc, Mutex},
+};
 
 use futures_util::future::join_all;
-use staunch_core::Class;
-use staunch_core::events::What;
+use staunch_core::{Class, events::What};
 use staunch_idempotency::{Error, Idempotency, MemoryStore, Recovery, Status};
 use tokio::time::{Instant, sleep};
 

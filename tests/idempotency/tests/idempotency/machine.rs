@@ -1,6 +1,7 @@
 use futures_util::future::join_all;
-use staunch_idempotency::machine::MachineBuilder;
-use staunch_idempotency::{MachineError, MemoryStore, Move, RedisStore, StateMachine};
+use staunch_idempotency::{
+    MachineError, MemoryStore, Move, RedisStore, StateMachine, machine::MachineBuilder,
+};
 use staunch_redis::Redis;
 use testkit::{Proxy, RedisServer};
 
@@ -33,8 +34,12 @@ async fn a_thing_expires_its_ttl_after_its_last_move_and_cannot_then_be_moved() 
 async fn a_mistyped_state_is_an_error_that_names_it() {
     let error = orders().allow("payed", ["refunded"]).build(MemoryStore::new()).unwrap_err();
     assert!(error.to_string().contains("\"payed\""));
-    assert!(orders().allow("paid", ["paid"]).build(MemoryStore::new()).is_err());
-    assert!(orders().ttl(ms(0)).build(MemoryStore::new()).is_err());
+    for (machine, named) in
+        [(orders().allow("paid", ["paid"]), "paid"), (orders().ttl(ms(0)), "ttl")]
+    {
+        let error = machine.build(MemoryStore::new()).unwrap_err();
+        assert!(error.to_string().contains(named), "{error}");
+    }
     let orders = orders().build(MemoryStore::new()).unwrap();
     assert!(matches!(orders.advance("17", "payed").await, Err(MachineError::UnknownState(_))));
     assert!(matches!(orders.start("").await, Err(MachineError::Key(_))));

@@ -3,8 +3,7 @@ use sqlx::{Executor, MySqlPool};
 use staunch_idempotency::{Error, Idempotency, InTransaction, MySqlStore, SqliteStore, StoreError};
 use testkit::{Flavor, worker};
 
-use crate::cases;
-use crate::support::*;
+use crate::{cases, support::*};
 
 #[tokio::test]
 async fn every_case_holds_on_mariadb() {

@@ -5,8 +5,7 @@ use staunch_idempotency::{
 };
 use testkit::{Postgres, wait_until, worker};
 
-use crate::cases;
-use crate::support::*;
+use crate::{cases, support::*};
 
 async fn count(pool: &PgPool, query: &'static str) -> i64 {
     sqlx::query_scalar(query).fetch_one(pool).await.unwrap()

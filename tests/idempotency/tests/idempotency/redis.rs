@@ -1,5 +1,4 @@
-use std::io;
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use staunch_idempotency::{
     Error, Idempotency, RedisConnectError, RedisStore, StateMachine, StoreError, testing,
@@ -7,8 +6,7 @@ use staunch_idempotency::{
 use staunch_redis::Redis;
 use testkit::{Cluster, Proxy, RedisConfig, RedisServer, Sentinel, wait_for, worker};
 
-use crate::cases;
-use crate::support::*;
+use crate::{cases, support::*};
 
 /// With a sync each second, a busy disk can hold up the server for longer than a call may take.
 fn logged() -> RedisConfig {

@@ -1,10 +1,16 @@
-use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::{
+    io,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
-use staunch_idempotency::store::{Page, Record, RecordId, Reply, Step, Token, async_trait};
-use staunch_idempotency::{Error, Idempotency, Key, MemoryStore, Status, Store, StoreError};
+use staunch_idempotency::{
+    Error, Idempotency, Key, MemoryStore, Status, Store, StoreError,
+    store::{Page, Record, RecordId, Reply, Step, Token, async_trait},
+};
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)

@@ -240,7 +240,7 @@ async fn a_probe_that_is_dropped_panics_or_hangs_gives_back_its_slot() {
     assert!(tokio::spawn(panics).await.unwrap_err().is_panic());
 
     let hung = circuit.permit().unwrap();
-    assert!(circuit.permit().is_err());
+    assert!(matches!(circuit.permit(), Err(Stop::CircuitOpen { .. })));
     advance(secs(15)).await;
     let next = circuit.permit().unwrap();
     hung.success();
@@ -248,7 +248,7 @@ async fn a_probe_that_is_dropped_panics_or_hangs_gives_back_its_slot() {
 
     // The late answer showed how slow the service is, so this probe keeps its slot.
     advance(secs(15)).await;
-    assert!(circuit.permit().is_err());
+    assert!(matches!(circuit.permit(), Err(Stop::CircuitOpen { .. })));
     next.success();
     assert_eq!(circuit.state(), State::Closed);
 }
@@ -358,7 +358,7 @@ async fn it_can_be_forced_disabled_reset_and_watched() {
     let mut watch = circuit.watch();
     circuit.force_open();
     advance(secs(3600)).await;
-    assert!(circuit.permit().is_err());
+    assert!(matches!(circuit.permit(), Err(Stop::CircuitOpen { .. })));
     assert_eq!(*watch.borrow_and_update(), State::ForcedOpen);
 
     circuit.disable();

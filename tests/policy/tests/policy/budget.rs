@@ -263,7 +263,7 @@ async fn a_lone_worker_does_not_wait_long_for_proof_that_nobody_can_bring() {
     for job in 0..200 {
         let (began, is_bad) = (tokio::time::Instant::now(), job % 10 == 0);
         let outcome = policy.call(|| async { if is_bad { Err(Class::Transient) } else { Ok(()) } });
-        assert_eq!(outcome.await.is_err(), is_bad);
+        assert_eq!(outcome.await.err().map(|it| it.class()), is_bad.then_some(Class::Transient));
         assert!(began.elapsed() < ms(1100), "job {job}: {:?}", began.elapsed());
     }
 }

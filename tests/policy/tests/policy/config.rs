@@ -100,7 +100,10 @@ async fn a_running_policy_takes_a_good_file_and_ignores_a_bad_one() {
     policy.circuit().force_open();
     let before = policy.to_string();
     assert!(policies.update(file("a = {}").unwrap()).unwrap_err().to_string().contains("\"b\""));
-    assert!(policy.reconfigure(policy.settings().timeout(ms(0))).is_err());
+    assert_eq!(
+        policy.reconfigure(policy.settings().timeout(ms(0))).unwrap_err().setting(),
+        "timeout"
+    );
     assert_eq!((policy.to_string(), policy.circuit().state()), (before, State::ForcedOpen));
     assert!(policies.get("c").unwrap_err().to_string().contains(r#"["a", "b"]"#));
 }

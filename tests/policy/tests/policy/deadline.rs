@@ -79,7 +79,9 @@ async fn work_that_is_always_ready_still_times_out() {
 #[tokio::test]
 async fn a_panic_does_not_leave_its_deadline_behind() {
     let deadline = Deadline::after(secs(1)).with_token(CancellationToken::new());
-    assert!(tokio::spawn(deadline.scope(async { panic!("on purpose") })).await.is_err());
+    assert!(
+        tokio::spawn(deadline.scope(async { panic!("on purpose") })).await.unwrap_err().is_panic()
+    );
     assert!(!Deadline::current().can_end());
 }
 

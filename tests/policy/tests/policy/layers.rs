@@ -62,7 +62,17 @@ async fn every_order_of_layers_gives_the_same_flat_outcomes() {
     for (stack, backend) in in_every_order(Backend::hanging) {
         assert!(stack.clone().oneshot(1).await.unwrap_err().may_have_taken_effect());
         assert_eq!(backend.age(), 1000);
-        assert!(stack.oneshot(1).await.is_err());
+        let reason = stack.oneshot(1).await.unwrap_err().reason();
+        let expected = matches!(
+            reason,
+            Some(
+                Stop::NotIdempotent
+                    | Stop::DeadlineExceeded
+                    | Stop::AttemptTimedOut
+                    | Stop::CircuitOpen { .. }
+            )
+        );
+        assert!(expected, "{reason:?}");
         assert_eq!(backend.count(), 1);
     }
 }

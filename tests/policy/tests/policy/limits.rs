@@ -10,7 +10,7 @@ use staunch::{
 };
 use tokio::{
     sync::Semaphore,
-    time::{Instant, sleep, timeout},
+    time::{Instant, error::Elapsed, sleep, timeout},
 };
 
 use crate::support::*;
@@ -45,7 +45,7 @@ async fn a_waiter_leaves_at_its_deadline_its_longest_wait_or_when_dropped() {
         (limiter.acquire().await.unwrap_err(), started.elapsed()),
         (Stop::at_capacity(None), secs(3))
     );
-    assert!(timeout(ms(1), limiter.acquire()).await.is_err());
+    assert!(matches!(timeout(ms(1), limiter.acquire()).await, Err(Elapsed { .. })));
     drop(held);
     assert_eq!((limiter.in_flight(), limiter.waiting()), (0, 0));
 }
@@ -171,7 +171,11 @@ async fn a_flood_of_keys_does_not_free_one_that_is_over_its_rate() {
     for key in 0..10_000 {
         assert_eq!(tenants.get(&key).acquire().await.is_ok(), key > 0);
     }
-    assert!(tenants.get(&0).acquire().await.is_err() && tenants.entries().len() <= 100);
+    assert!(matches!(
+        tenants.get(&0).acquire().await,
+        Err(Stop::AtCapacity { .. } | Stop::RateLimited { .. })
+    ));
+    assert!(tenants.entries().len() <= 100);
 }
 
 /// Offers `rate` calls a second to `workers` behind an endless queue. Each call takes 10 to 30 ms.

@@ -16,7 +16,12 @@ async fn calls_from_one_place_share_a_budget_and_other_places_have_their_own() {
             let tuned = async { every(ms(10)).here().call(|| tuned.call()).await };
             let plain = async { retry().call(|| plain.call()).await };
             let (tuned, plain) = tokio::join!(tuned, plain);
-            assert!(tuned.is_err() && plain.is_err());
+            for reason in [tuned, plain].map(|outcome| outcome.unwrap_err().reason()) {
+                assert!(
+                    matches!(reason, Some(Stop::AttemptsExhausted | Stop::BudgetExhausted)),
+                    "{reason:?}"
+                );
+            }
         }
     });
     join_all(calls).await;

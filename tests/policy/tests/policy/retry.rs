@@ -387,7 +387,8 @@ async fn a_fallback_sees_why_and_skips_final_answers() {
     let down = policy.call(|| async { Err(Transient) });
     let answer = down.fallback(|error| async move { Ok(error.reason()) }).await;
     assert_eq!(answer.unwrap(), Some(Stop::AttemptsExhausted));
-    assert!(policy.call(|| async { Err(Permanent) }).fallback_value(1).await.is_err());
+    let refused = policy.call(|| async { Err(Permanent) }).fallback_value(1).await;
+    assert_eq!(refused.unwrap_err().class(), Permanent);
 
     // A give-up that a fallback has dealt with does not stop the outer policy's retries.
     let backend = Backend::instant([Err(Transient), Ok(2)]);

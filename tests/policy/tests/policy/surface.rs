@@ -107,9 +107,10 @@ async fn shapes_with_lifetimes() {
     assert_eq!(by_box.log_error_text().call_with(|_| boxed()).await.unwrap(), "ada");
     assert!(by_box.attempts().run(boxed()).await.is_break());
     let whole = policy.classify(|result: &Result<&str, &str>| result.err().map(|_| Class::Broken));
-    assert!(whole.call(text).await.is_err());
+    assert_eq!(whole.call(text).await.unwrap_err().class(), Class::Broken);
     let guarded = || policy.circuit().classify_err(|_: &&str| Class::Permanent).call(text);
-    assert!(policy.limiter().call(|| policy.call(guarded)).await.is_err());
+    let nested = policy.limiter().call(|| policy.call(guarded)).await;
+    assert_eq!(nested.unwrap_err().class(), Class::Permanent);
 }
 
 async fn other_shapes() -> Result<(), staunch::BoxError> {

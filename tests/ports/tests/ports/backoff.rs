@@ -1,9 +1,11 @@
-use crate::{Flaky, serve};
+use std::{io, iter, time::Duration};
+
 use anyhow::{Context, anyhow};
 use reqwest::{Client, RequestBuilder};
 use serde_json::Value;
 use staunch::{Backoff, Class, Classify, Jitter, Retry, Rule};
-use std::{io, iter, time::Duration};
+
+use crate::{Flaky, serve};
 
 #[derive(Debug, thiserror::Error)]
 enum LlmError {

@@ -1,12 +1,16 @@
-use crate::{Flaky, serve};
+use std::{io, path::Path, time::Duration};
+
 use eyre::eyre;
 use reqwest::{Client, Method, Request, Response};
-use staunch::http::{ClientLayer, ReportRedirects};
-use staunch::{Backoff, ByCauses, ByReport, Class, Classify, Jitter, Policy, Retry};
-use std::{io, path::Path, time::Duration};
+use staunch::{
+    Backoff, ByCauses, ByReport, Class, Classify, Jitter, Policy, Retry,
+    http::{ClientLayer, ReportRedirects},
+};
 use tonic::Status;
 use tower::{Layer, ServiceExt};
 use tracing::Instrument;
+
+use crate::{Flaky, serve};
 
 // paradigmxyz/reth, crates/cli/commands/src/p2p/mod.rs
 async fn header(peer: &Flaky, retries: u32) -> eyre::Result<u32> {

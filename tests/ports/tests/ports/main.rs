@@ -5,10 +5,15 @@ mod backon;
 mod reqwest_retry;
 mod tokio_retry;
 
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+};
+
 use axum::{Router, http::StatusCode};
-use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 /// A service that refuses its first call and answers each later one with the call's number.
 #[derive(Clone, Default)]

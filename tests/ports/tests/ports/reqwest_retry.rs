@@ -1,9 +1,13 @@
-use crate::serve;
+use std::{sync::LazyLock, time::Duration};
+
 use reqwest::{Client, Method};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
-use staunch::http::{ClientLayer, ReportRedirects};
-use staunch::{Backoff, BoxError, Policy, Retry};
-use std::{sync::LazyLock, time::Duration};
+use staunch::{
+    Backoff, BoxError, Policy, Retry,
+    http::{ClientLayer, ReportRedirects},
+};
+
+use crate::serve;
 
 // MinisculeGirraffe/tdl, src/api/mod.rs
 async fn track(url: &str) -> anyhow::Result<u32> {

@@ -1,9 +1,13 @@
-use crate::{Flaky, serve};
+use std::time::Duration;
+
 use anyhow::Context;
 use reqwest::Client;
-use staunch::http::ReportRedirects;
-use staunch::{Backoff, BoxError, ByCauses, CancellationToken, Classify, Deadline, Retry};
-use std::time::Duration;
+use staunch::{
+    Backoff, BoxError, ByCauses, CancellationToken, Classify, Deadline, Retry,
+    http::ReportRedirects,
+};
+
+use crate::{Flaky, serve};
 
 #[derive(Debug, thiserror::Error)]
 enum SendError {

@@ -27,7 +27,7 @@ macro_rules! suite {
             assert_eq!(hooks.get(), 1);
 
             let mut tx = db.begin();
-            assert!(query(IDS).execute(&mut tx).await.is_err());
+            assert!(matches!(query(IDS).execute(&mut tx).await, Err(sqlx::Error::PoolClosed)));
             assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Aborted));
         }
 
@@ -107,7 +107,8 @@ macro_rules! suite {
             );
             let mut tx = db.begin();
             sqlx::Executor::fetch(&mut tx, batch).next().await;
-            assert!(tx.commit().await.is_err() && ids(&db).await.is_empty());
+            assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Aborted));
+            assert!(ids(&db).await.is_empty());
         }
 
         #[tokio::test]

@@ -3,6 +3,8 @@
 use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Executor, MySql, MySqlPool, query_scalar};
 use staunch_core::{Class, Classify, Deadline};
+use staunch_idempotency::{Move, SqlStates, StateMachine};
+use staunch_saga::{StepKey, barrier};
 use staunch_sql::{Fault, Lent};
 use testkit::{Flavor, wait_until};
 use tokio::sync::Barrier;
@@ -131,6 +133,89 @@ async fn ddl_is_refused_where_it_can_be_seen_and_leaves_doubt_where_it_cannot() 
         // The pool's connection commits by itself again.
         rig.db.pool().execute(insert(4)).await.unwrap();
         assert_eq!(rig.ids().await, [2, 3, 4]);
+    }
+}
+
+#[tokio::test]
+async fn a_commit_that_the_words_of_a_statement_hide_is_noticed_and_never_repeated() {
+    const DROP: &str = "DROP TABLE IF EXISTS absent";
+    for flavor in Flavor::ALL {
+        let (rig, runs) = (MySqlRig::start(flavor, 1).await, &Counter::default());
+        let mut cases = vec![
+            ("NO_BACKSLASH_ESCAPES", format!(r"SELECT 'a\'; {DROP}")),
+            ("ANSI_QUOTES", format!(r#"SELECT 1 AS "a\"; {DROP}"#)),
+            ("", format!("/*!999999 SELECT */ {DROP}")),
+        ];
+        if flavor == Flavor::MariaDb {
+            cases.push(("", format!("/*M! {DROP} */")));
+            cases.push(("", format!("SET STATEMENT lock_wait_timeout = 5 FOR {DROP}")));
+        }
+        let policy = &patient();
+        for (earlier, (mode, sql)) in cases.iter().enumerate() {
+            rig.db.pool().execute(AssertSqlSafe(format!("SET sql_mode = '{mode}'"))).await.unwrap();
+            let outcome = rig.db.run(policy, |mut tx| async move {
+                tx.execute(insert(runs.add())).await?;
+                tx.execute(AssertSqlSafe(&**sql)).await?;
+                Err::<(), _>(tx.note(Fault::Conflict.into()))
+            });
+            assert!(outcome.await.unwrap_err().may_have_taken_effect(), "{flavor:?}, {sql}");
+            assert_eq!(rig.ids().await.len(), earlier + 1, "{flavor:?}, {sql}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_pool_gets_its_connection_back_as_it_was_whatever_the_sessions_settings() {
+    for flavor in Flavor::ALL {
+        let rig = MySqlRig::start(flavor, 1).await;
+        let (db, pool) = (&rig.db, rig.db.pool());
+        // The server refuses this inside a transaction.
+        let assert_clean = async |after: &str| {
+            let set = pool.execute("SET TRANSACTION READ WRITE; DO 0").await;
+            assert!(set.is_ok(), "{flavor:?}, after {after}: {set:?}");
+            let autocommit = query_scalar::<_, i64>("SELECT CAST(@@autocommit AS SIGNED)");
+            assert_eq!(autocommit.fetch_one(pool).await.unwrap(), 0, "after {after}");
+        };
+        rig.direct.execute(barrier::MYSQL_MIGRATION).await.unwrap();
+        let _ = barrier::enter(&rig.direct, StepKey::new("a", "b", "c")).await.unwrap();
+        rig.direct
+            .execute("UPDATE staunch_saga_barrier SET first_seen = '2001-01-01'")
+            .await
+            .unwrap();
+        SqlStates::new(rig.direct.clone()).await.unwrap();
+        pool.execute("SET autocommit = 0, completion_type = 'CHAIN'").await.unwrap();
+
+        SqlStates::new(pool.clone()).await.unwrap();
+        assert_clean("opening a store").await;
+        assert_eq!(barrier::purge(pool, ms(1000)).await.unwrap(), 1);
+        assert_clean("a purge").await;
+        for (id, commits) in [(1, true), (2, false)] {
+            let mut tx = db.begin();
+            tx.execute(insert(id)).await.unwrap();
+            if commits { tx.commit().await } else { tx.rollback().await }.unwrap();
+            assert_clean("a transaction").await;
+        }
+        let mut tx = db.begin();
+        tx.connection().await.unwrap().execute("LOCK TABLES items WRITE").await.unwrap();
+        assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Ended));
+        assert_clean("lending").await;
+        assert_eq!(rig.ids().await, [1]);
+    }
+}
+
+#[tokio::test]
+async fn a_move_of_a_thing_that_was_never_started_holds_up_no_other() {
+    for flavor in Flavor::ALL {
+        let rig = MySqlRig::start(flavor, 1).await;
+        let orders = StateMachine::builder("order", "pending").allow("pending", ["paid"]);
+        let orders = orders.build(SqlStates::new(rig.direct.clone()).await.unwrap()).unwrap();
+        let mut tx = rig.db.begin();
+        let refused = orders.advance_in(&mut tx, "absent", "paid").await.unwrap();
+        assert!(matches!(refused, Move::Refused { current: None, .. }));
+        orders.start("another").await.unwrap();
+        tx.commit().await.unwrap();
+        let rows = query_scalar::<_, i64>("SELECT count(*) FROM staunch_states");
+        assert_eq!(rows.fetch_one(&rig.direct).await.unwrap(), 1);
     }
 }
 

@@ -411,6 +411,23 @@ on_both_flavors! {
     }
 
     #[tokio::test]
+    async fn the_settings_of_the_users_sessions_do_not_stall_it() {
+        let (rig, receiver) = (MySqlRig::start(FLAVOR, 1).await, Receiver::default());
+        let direct = Outbox::new("test", rig.direct.clone()).await.unwrap();
+        let messages = Vec::from_iter((0..30).map(|n| (n, [None, Some("a"), Some("b")][n as usize % 3])));
+        send(&rig.direct, &direct, &messages).await;
+        let pool = sqlx::mysql::MySqlPoolOptions::new().after_connect(|connection, _| {
+            Box::pin(async {
+                connection.execute("SET sql_safe_updates = 1 /*M! , sql_mode = 'ORACLE' */").await.map(drop)
+            })
+        });
+        let outbox = Outbox::new("test", pool.connect(&rig.database.url()).await.unwrap()).await.unwrap();
+        spawn(receiver.courier(&outbox, &bare(), |_, _| None));
+        until_counts(&direct, [0; 3]).await;
+        assert_eq!(receiver.messages().len(), 30);
+    }
+
+    #[tokio::test]
     async fn keys_that_a_collation_takes_for_one_hold_up_only_themselves_and_are_forgotten() {
         let (pool, outbox, receiver, _server) = open().await;
         send(&pool, &outbox, &[(0, Some("a")), (1, Some("A")), (2, Some("a ")), (3, Some("á"))]).await;

@@ -116,7 +116,9 @@ fn payout(world: &World) -> Saga<u32, (u32, u32, ())> {
 
 #[tokio::test(start_paused = true)]
 async fn past_a_step_that_cannot_be_undone_a_saga_only_goes_forward() {
-    use {Class::*, Fault::*, ParkReason::*};
+    use Class::*;
+    use Fault::*;
+    use ParkReason::*;
     for (fault, calls, parked) in [
         (("b", Fail(Permanent)), "a, b, -a", None),
         (("b", Hang), "a, b", Some(StepInDoubt)),

@@ -112,7 +112,8 @@ async fn one_id_runs_once_until_its_window_ends_and_only_with_its_own_input() {
 
 #[tokio::test(start_paused = true)]
 async fn undo_runs_in_reverse_and_includes_a_step_that_may_have_taken_effect() {
-    use {Class::*, Fault::*};
+    use Class::*;
+    use Fault::*;
     let all = "a, b, c, -c None, -b Some(20), -a 1 Some(2)";
     for (faults, failed, expected) in [
         (&[("a", Fail(Permanent))][..], "a", "a"),
@@ -223,7 +224,7 @@ async fn each_step_and_direction_has_one_key_in_every_attempt() {
     assert_eq!(*keys.lock().unwrap(), [key, key.undo()]);
     assert_ne!(StepKey::new("s", "x", "a"), StepKey::new("sx", "", "a"));
     assert_eq!(key.undo().to_string().parse(), Ok(key.undo()));
-    assert!("é-do".parse::<StepKey>().is_err());
+    assert!(matches!("é-do".parse::<StepKey>(), Err(staunch_saga::InvalidStepKey { .. })));
 }
 
 #[tokio::test(start_paused = true)]
