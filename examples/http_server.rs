@@ -66,7 +66,9 @@ async fn main() -> anyhow::Result<()> {
             println!("Serving until Ctrl-C. Try those lines, or another key.");
             let _ = tokio::signal::ctrl_c().await;
         } else {
-            println!("To try those lines yourself: cargo run --example http_server --features full -- serve");
+            println!(
+                "To try those lines yourself: cargo run --example http_server --features full -- serve"
+            );
         }
     };
     axum::serve(listener, app).with_graceful_shutdown(until_stopped).await?;

@@ -60,7 +60,8 @@ async fn start_service(variables: &[(&str, String)], log: &Path) -> (Child, Stri
     let mut command = Command::new(examples.join("orders"));
     command.arg("serve").envs(variables.iter().cloned()).stdin(Stdio::null()).kill_on_drop(true);
     command.stdout(fs::File::create(log).unwrap());
-    let mut service = command.spawn().expect("run `cargo build --example orders --features full` first");
+    let mut service =
+        command.spawn().expect("run `cargo build --example orders --features full` first");
     let url = wait_for("the service to listen", || {
         assert!(service.try_wait().unwrap().is_none(), "the service did not start");
         let printed = fs::read_to_string(log).unwrap();

@@ -4,12 +4,12 @@ use std::{env, fs, io, path::Path};
 
 fn main() -> io::Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize()?;
-    let (readme, manual) = (root.join("README.md"), root.join("docs"));
-    println!("cargo::rerun-if-changed={}", manual.display());
-
-    let mut pages = vec![readme];
-    for entry in fs::read_dir(manual)? {
-        pages.push(entry?.path());
+    let mut pages = vec![root.join("README.md")];
+    for folder in ["docs", "tests/docs/released"].map(|folder| root.join(folder)) {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        for entry in fs::read_dir(folder)? {
+            pages.push(entry?.path());
+        }
     }
     let mut modules = String::new();
     for page in pages.iter().filter(|page| page.extension().is_some_and(|it| it == "md")) {

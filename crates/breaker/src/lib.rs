@@ -2,14 +2,7 @@
 //!
 //! [`Breaker`] holds the settings, and builds a [`Circuit`], which is the running breaker.
 //!
-//! ```
-//! # use {staunch_breaker::{Breaker, State}, std::io};
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
-//! let inventory = Breaker::new().build("inventory")?;
-//! let stock = inventory.call(|| async { Ok::<_, io::Error>(3) }).await?;
-//! assert_eq!((stock, inventory.state()), (3, State::Closed));
-//! # Ok(()) }
-//! ```
+//! [`Breaker`] has an example.
 
 mod circuit;
 mod latency;

@@ -15,6 +15,16 @@ use crate::{Circuit, machine::Command};
 /// By default it opens when half the calls of the last 10 s failed, by more than chance could
 /// explain, or 20 in a row did. In either case the failures must go on for 3 s. It stays open 5 s,
 /// then lets one probe through. Each failed probe doubles the wait, up to 60 s.
+///
+/// ```
+/// use staunch::breaker::{Breaker, State};
+/// # use std::io;
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// let inventory = Breaker::new().build("inventory")?;
+/// let stock = inventory.call(|| async { Ok::<_, io::Error>(3) }).await?;
+/// assert_eq!((stock, inventory.state()), (3, State::Closed));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Breaker {

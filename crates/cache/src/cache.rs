@@ -20,6 +20,18 @@ const MAX_BATCH_KEYS: usize = 10_000;
 const REFRESH_TIME: Duration = Duration::from_millis(250);
 
 /// A cache of values of one type, by text keys of up to 1,024 bytes. Clones share it.
+///
+/// ```
+/// # use std::{io, time::Duration};
+/// use staunch::cache::Cache;
+///
+/// # async fn price_of(_: u32) -> io::Result<Option<u64>> { Ok(Some(999)) }
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// let prices = Cache::<u64>::builder("price", Duration::from_secs(1800)).build().await?;
+/// assert_eq!(prices.get_or_load("42", || price_of(42)).await?, Some(999));
+/// prices.invalidate("42").await?;
+/// # Ok(()) }
+/// ```
 pub struct Cache<V>(pub(crate) Arc<Inner<V>>);
 
 impl<V: Cacheable> Cache<V> {

@@ -3,18 +3,9 @@
 //! However many callers miss a key at once, in however many processes, one of them loads it. A
 //! load that an invalidation overtakes is never stored.
 //!
-//! ```
-//! # use std::{io, time::Duration};
-//! use staunch_cache::Cache;
-//!
-//! # async fn price_of(_: u32) -> io::Result<Option<u64>> { Ok(Some(999)) }
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
-//! let prices = Cache::<u64>::builder("price", Duration::from_secs(1800)).build().await?;
-//! assert_eq!(prices.get_or_load("42", || price_of(42)).await?, Some(999));
-//! prices.invalidate("42").await?;
-//! # Ok(()) }
-//! ```
+//! [`Cache`] has an example.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 // Only Redis implements the shared tier's trait.
 #![cfg_attr(not(feature = "redis"), allow(dead_code))]
 

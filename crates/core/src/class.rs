@@ -186,7 +186,7 @@ impl fmt::Display for Kind {
 /// An error that knows its [`Class`]. `#[derive(Classify)]` writes this for most errors.
 ///
 /// ```
-/// # use staunch_core::{Class, Classify};
+/// use staunch::{Class, Classify};
 /// enum PayError {
 ///     Unreachable,
 ///     NoReply,

@@ -133,7 +133,7 @@ impl<E> Error<E> {
     /// Makes this a standard error when `E` is a [`BoxError`] or a message, which are not.
     ///
     /// ```
-    /// # use staunch_core::{BoxError, Class, Error};
+    /// use staunch::{BoxError, Class, Error};
     /// fn report(result: Result<u32, Error<BoxError>>) -> Result<u32, BoxError> {
     ///     Ok(result.map_err(Error::boxed)?)
     /// }

@@ -9,6 +9,8 @@
 //! Applications depend on the `staunch` crate, which re-exports these. What is hidden from this
 //! documentation is shared workings of the other staunch crates, and can change at any time.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 pub mod causes;
 mod class;
 mod classifier;

@@ -8,6 +8,8 @@
 //! | an axum, hyper or tonic server | `IdempotencyKeyLayer`, `DeadlineLayer`, and `Problem` for errors |
 //! | a tonic client | the module `grpc` |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(feature = "server")]
 mod body;
 mod client;

@@ -24,6 +24,21 @@ use crate::{
 /// Runs one kind of work at most once for each [`Key`]. Cheap to clone.
 ///
 /// A name or a setting that makes no sense is the error of every call.
+///
+/// ```
+/// use staunch::idempotency::{Idempotency, Key, MemoryStore};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let charges = Idempotency::new("charge", MemoryStore::new());
+/// let key = Key::once_per_id("order-17", &("ada", 250))?;
+///
+/// let first = charges.run(&key, || async { std::io::Result::Ok(1) }).await?;
+/// let again = charges.run(&key, || async { std::io::Result::Ok(2) }).await?;
+/// assert_eq!((first.value, first.replayed), (1, false));
+/// assert_eq!((again.value, again.replayed), (1, true));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Idempotency(pub(crate) Arc<Inner>);
 

@@ -19,11 +19,11 @@ pub const MAX_NAME_LEN: usize = 64;
 /// Names one operation: a business ID and the fingerprint of the request.
 ///
 /// ```
-/// use staunch_idempotency::Key;
+/// use staunch::idempotency::Key;
 ///
 /// let key = Key::once_per_id("order-17", &("ada", 250))?.scope("account-9");
 /// assert_eq!(key.id(), "order-17");
-/// # Ok::<(), staunch_idempotency::KeyError>(())
+/// # Ok::<(), staunch::idempotency::KeyError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {

@@ -29,8 +29,8 @@ use crate::{
 /// Its own refusals are `Stop::Idempotency`.
 ///
 /// ```
-/// use staunch_core::LiftLayer;
-/// use staunch_idempotency::{Idempotency, IdempotencyLayer, Key, MemoryStore};
+/// use staunch::LiftLayer;
+/// use staunch::idempotency::{Idempotency, IdempotencyLayer, Key, MemoryStore};
 /// use tower::{ServiceBuilder, ServiceExt};
 ///
 /// # #[tokio::main(flavor = "current_thread")]

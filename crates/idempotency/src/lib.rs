@@ -1,19 +1,5 @@
 //! Idempotency keys: work runs at most once, and its duplicates get the first result.
-//!
-//! ```
-//! use staunch_idempotency::{Idempotency, Key, MemoryStore};
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let charges = Idempotency::new("charge", MemoryStore::new());
-//! let key = Key::once_per_id("order-17", &("ada", 250))?;
-//!
-//! let first = charges.run(&key, || async { std::io::Result::Ok(1) }).await?;
-//! let again = charges.run(&key, || async { std::io::Result::Ok(2) }).await?;
-//! assert_eq!((first.value, first.replayed), (1, false));
-//! assert_eq!((again.value, again.replayed), (1, true));
-//! # Ok(()) }
-//! ```
+//! [`Idempotency`] has an example.
 //!
 //! A record is running, done or in doubt. It is in doubt when its work failed, panicked, was
 //! dropped or died, and nothing says that the effect did not happen. Nothing then runs again until
@@ -25,6 +11,8 @@
 //! | `redis` | `RedisStore`, for Redis and Valkey |
 //! | `postgres`, `mysql`, `sqlite` | `PostgresStore`, `MySqlStore` and `SqliteStore`; `SqlStates`; and records and moves inside your own transaction |
 //! | `testing` | the module `testing`, a suite for those who write a store |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod admission;
 mod background;

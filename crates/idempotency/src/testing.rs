@@ -1,7 +1,7 @@
 //! A suite for those who write a store. Each check panics with the rule that the store broke.
 //!
 //! ```
-//! use staunch_idempotency::{MemoryStore, testing};
+//! use staunch::idempotency::{MemoryStore, testing};
 //!
 //! # #[tokio::main(flavor = "current_thread", start_paused = true)]
 //! # async fn main() {

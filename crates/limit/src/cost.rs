@@ -19,9 +19,10 @@ use tokio::time::Instant;
 /// and one that was never sent gets back everything.
 ///
 /// ```
-/// # use {staunch_limit::RateLimit, std::{io, time::Duration}};
+/// use staunch::RateLimit;
+/// # use std::{io, time::Duration};
 /// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), staunch_core::BoxError> {
+/// # async fn main() -> Result<(), staunch::BoxError> {
 /// let tokens = RateLimit::new(90_000, Duration::from_secs(60)).strict().build("llm")?;
 ///
 /// let question = tokens.costing(4_000);

@@ -2,17 +2,9 @@
 //!
 //! [`Bulkhead`], [`Adaptive`] and [`RateLimit`] are settings. Each builds a [`Limiter`].
 //!
-//! ```
-//! # use {staunch_limit::{RateLimit, Stop}, std::{io, time::Duration}};
-//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
-//! # async fn main() -> Result<(), staunch_core::BoxError> {
-//! let texts = RateLimit::per_second(1).build("sms")?;
-//! let send = || async { Ok::<_, io::Error>(()) };
-//! texts.call(send).await?;
-//! let refused = texts.call(send).await.unwrap_err();
-//! assert_eq!(refused.retry_after(), Some(Duration::from_secs(1)));
-//! # Ok(()) }
-//! ```
+//! [`RateLimit`] has an example.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod adaptive;
 mod cost;

@@ -11,6 +11,13 @@ use staunch_core::{
 use crate::{LimitStore, Limiter, sharing::Sharing};
 
 /// A fixed limit on the calls in flight, with a first-come, first-served queue.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// let exports = staunch::Bulkhead::new(2).queue(10).build("exports")?;
+/// exports.call(|| async { std::io::Result::Ok(()) }).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Bulkhead {
@@ -43,6 +50,13 @@ impl Bulkhead {
 ///
 /// It settles where calls take about 1.5 times as long as they do with no load, which keeps the
 /// service busy and its queue short. Calls over the limit are refused at once.
+///
+/// ```
+/// use staunch::{Adaptive, Policy};
+///
+/// let search = Policy::builder("search").standard().adaptive(Adaptive::new().max(200)).build()?;
+/// # Ok::<(), staunch::SettingError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Adaptive {
@@ -85,6 +99,19 @@ impl Adaptive {
 }
 
 /// A limit on how often calls start.
+///
+/// ```
+/// use staunch::RateLimit;
+/// # use std::{io, time::Duration};
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), staunch::BoxError> {
+/// let texts = RateLimit::per_second(1).build("sms")?;
+/// let send = || async { Ok::<_, io::Error>(()) };
+/// texts.call(send).await?;
+/// let refused = texts.call(send).await.unwrap_err();
+/// assert_eq!(refused.retry_after(), Some(Duration::from_secs(1)));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RateLimit {

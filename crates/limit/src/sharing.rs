@@ -24,10 +24,11 @@ impl From<&staunch_redis::Redis> for LimitStore {
 
 impl LimitStore {
     pub(crate) fn is_missing(&self) -> bool {
-        cfg_select! {
-            feature = "redis" => self.redis.is_none(),
-            _ => true,
+        #[cfg(feature = "redis")]
+        if self.redis.is_some() {
+            return false;
         }
+        true
     }
 }
 

@@ -25,8 +25,9 @@ struct Entry {
 impl Window {
     /// What still counts at `now`.
     pub(crate) fn spent(&mut self, now: Instant) -> u64 {
-        while let Some(entry) = self.entries.pop_front_if(|entry| entry.expires <= now) {
+        while let Some(entry) = self.entries.front().filter(|entry| entry.expires <= now) {
             self.total -= entry.cost;
+            self.entries.pop_front();
         }
         self.total
     }

@@ -9,6 +9,20 @@ use crate::{Error, Guard, guard::Hold, local::Table};
 const MAX_NAME_BYTES: usize = 1024;
 
 /// Locks by name. Clones share them, as do all processes on the same Redis.
+///
+/// ```
+/// # use std::time::Duration;
+/// use staunch::lock::{Error, Locks};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Error> {
+/// let locks = Locks::in_process(); // or Locks::new(redis)
+/// let guard = locks.acquire("store-42", Duration::from_secs(3)).await?;
+/// assert!(matches!(locks.try_acquire("store-42").await, Err(Error::Busy)));
+/// let fence = guard.fence();
+/// guard.release().await?;
+/// assert!(locks.try_acquire("store-42").await?.fence() > fence);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Locks(Backend);
 

@@ -1,24 +1,9 @@
 //! An outbox: messages that are written in your transaction, and delivered if it commits, through
 //! crashes, deploys and outages.
 //!
-//! ```no_run
-//! use {staunch_outbox::Outbox, staunch_policy::Policy};
-//!
-//! # async fn publish(_: &str, _: &u64) -> std::io::Result<()> { Ok(()) }
-//! # async fn ship(pool: sqlx::PgPool) -> Result<(), staunch_core::BoxError> {
-//! let shipped = Outbox::<u64, _>::new("shipped", pool.clone()).await?;
-//! let courier = shipped.deliver(&Policy::standard("broker"), |delivery| async move {
-//!     Ok(publish(delivery.key(), delivery.message()).await?)
-//! });
-//! tokio::spawn(courier.idempotent().run()?);
-//!
-//! let mut tx = pool.begin().await?;
-//! sqlx::query("UPDATE orders SET shipped = true WHERE id = 17").execute(&mut *tx).await?;
-//! shipped.enqueue(&mut tx, &17).await?;
-//! tx.commit().await?;
-//! # Ok(()) }
-//! ```
+//! [`Outbox`] has an example.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(not(feature = "postgres"), allow(dead_code))]
 
 mod claims;

@@ -27,6 +27,24 @@ fn is_name(name: &str) -> bool {
 
 /// Messages of type `M` in the table `staunch_outbox`. Clones are cheap, and an enqueue on one
 /// wakes the couriers of all.
+///
+/// ```no_run
+/// use staunch::{outbox::Outbox, Policy};
+///
+/// # async fn publish(_: &str, _: &u64) -> std::io::Result<()> { Ok(()) }
+/// # async fn ship(pool: sqlx::PgPool) -> Result<(), staunch::BoxError> {
+/// let shipped = Outbox::<u64, _>::new("shipped", pool.clone()).await?;
+/// let courier = shipped.deliver(&Policy::standard("broker"), |delivery| async move {
+///     Ok(publish(delivery.key(), delivery.message()).await?)
+/// });
+/// tokio::spawn(courier.idempotent().run()?);
+///
+/// let mut tx = pool.begin().await?;
+/// sqlx::query("UPDATE orders SET shipped = true WHERE id = 17").execute(&mut *tx).await?;
+/// shipped.enqueue(&mut tx, &17).await?;
+/// tx.commit().await?;
+/// # Ok(()) }
+/// ```
 pub struct Outbox<M, DB: Backend> {
     pub(crate) name: Arc<str>,
     pub(crate) storage: Arc<dyn Storage<DB>>,

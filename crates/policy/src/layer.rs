@@ -12,6 +12,14 @@ use crate::{Policy, PolicyGates};
 /// A [`Policy`] as tower middleware. It turns the service's error `E` into [`Error<E>`].
 ///
 /// Its methods choose its type parameters: `C` classes results, and `Q` knows about requests.
+///
+/// ```
+/// use staunch::{Policy, PolicyLayer};
+///
+/// let stock = tower::ServiceBuilder::new()
+///     .layer(PolicyLayer::new(Policy::standard("stock")).idempotent())
+///     .service_fn(|item: u32| async move { std::io::Result::Ok(item) });
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PolicyLayer<C = ByClass, Q = Cloned>(RetryLayer<C, Q, PolicyGates>);

@@ -1,13 +1,8 @@
 //! [`Policy`]: timeouts, retry or hedging, a breaker and limits, in one fixed order.
 //!
-//! ```
-//! # use {staunch_policy::Policy, std::io};
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
-//! let payments = Policy::standard("payments");
-//! let receipt = payments.call(|| async { Ok::<_, io::Error>("paid") }).await?;
-//! assert_eq!(receipt, "paid");
-//! # Ok(()) }
-//! ```
+//! [`Policy`] has an example.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod builder;
 #[cfg(feature = "config")]

@@ -32,6 +32,16 @@ pub type PolicyGates = (Circuit, Limiter);
 ///
 /// Calls start with the methods of [`Engine`], such as [`call`](Engine::call) and
 /// [`idempotent`](Engine::idempotent).
+///
+/// ```
+/// use staunch::Policy;
+/// # use std::io;
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// let payments = Policy::standard("payments");
+/// let receipt = payments.call(|| async { Ok::<_, io::Error>("paid") }).await?;
+/// assert_eq!(receipt, "paid");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Policy {
     pub(crate) engine: Arc<Engine<PolicyGates>>,

@@ -29,6 +29,23 @@ const SENTINEL_POLL: Duration = Duration::from_millis(250);
 ///
 /// Its tasks end when the last clone is dropped. If their runtime stops, the next call starts them
 /// again on its own.
+///
+/// ```no_run
+/// use staunch::redis::{Redis, Script, key};
+///
+/// static RAISE: Script = Script::new(1, r"
+///     return function(key, to)
+///         local highest = math.max(tonumber(redis.call('GET', key) or 0), tonumber(to))
+///         redis.call('SET', key, highest)
+///         return highest
+///     end
+/// ");
+///
+/// # async fn demo() -> Result<(), staunch::redis::Error> {
+/// let redis = Redis::connect("redis://127.0.0.1").await?;
+/// let highest: u32 = redis.step(&RAISE).arg(key("bid", &["lot 7"], &[])).arg(120).run().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Redis(pub(crate) Arc<Inner>);
 

@@ -10,7 +10,7 @@ const EMPTY: &str = "%";
 /// and no text can choose the slot in another way: `%`, `:`, `{` and `}` are percent-encoded.
 ///
 /// ```
-/// # use staunch_redis::key;
+/// use staunch::redis::key;
 /// assert_eq!(key("order", &["eu", "a:{b}"], &["total"]), "staunch:order:{eu:a%3A%7Bb%7D}:total");
 /// ```
 pub fn key(kind: &str, tag: &[&str], rest: &[&str]) -> String {

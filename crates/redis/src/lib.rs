@@ -4,22 +4,7 @@
 //! every wait. Its unit of work is the [`Step`]: one atomic run of a Lua function. Steps that wait
 //! at the same moment share a script call.
 //!
-//! ```no_run
-//! use staunch_redis::{Redis, Script, key};
-//!
-//! static RAISE: Script = Script::new(1, r"
-//!     return function(key, to)
-//!         local highest = math.max(tonumber(redis.call('GET', key) or 0), tonumber(to))
-//!         redis.call('SET', key, highest)
-//!         return highest
-//!     end
-//! ");
-//!
-//! # async fn demo() -> Result<(), staunch_redis::Error> {
-//! let redis = Redis::connect("redis://127.0.0.1").await?;
-//! let highest: u32 = redis.step(&RAISE).arg(key("bid", &["lot 7"], &[])).arg(120).run().await?;
-//! # Ok(()) }
-//! ```
+//! [`Redis`] has an example.
 
 mod batch;
 mod builder;

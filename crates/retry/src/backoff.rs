@@ -18,7 +18,8 @@ type Sequence = Box<dyn Iterator<Item = Duration> + Send>;
 /// The delays between attempts. The default is 100 ms, doubling to 10 s, with full jitter.
 ///
 /// ```
-/// # use {staunch_retry::{Backoff, Jitter}, std::time::Duration};
+/// use staunch::{Backoff, Jitter};
+/// # use std::time::Duration;
 /// let backoff = Backoff::exponential(Duration::from_millis(50)).jitter(Jitter::None);
 /// let millis: Vec<_> = backoff.delays().take(4).map(|delay| delay.as_millis()).collect();
 /// assert_eq!(millis, [50, 100, 200, 400]);

@@ -238,14 +238,15 @@ impl<F: Future> Future for Calling<'_, F> {
 /// A call whose loop you write, one attempt at a time. It is never hedged.
 ///
 /// ```
-/// # use {staunch_retry::Retry, std::{io, ops::ControlFlow}};
+/// use staunch::Retry;
+/// # use std::{io, ops::ControlFlow};
 /// # struct Connection(u32);
 /// # impl Connection { async fn ping(&mut self) -> io::Result<u32> {
 /// #     self.0 += 1;
 /// #     if self.0 < 2 { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(self.0) }
 /// # } }
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), staunch_core::BoxError> {
+/// # async fn main() -> Result<(), staunch::BoxError> {
 /// # let (retrier, mut connection) = (Retry::new().build("ping")?, Connection(0));
 /// let mut attempts = retrier.attempts();
 /// let pings = loop {

@@ -12,6 +12,15 @@ use tokio::time::Instant;
 
 /// Sends a second attempt when the first is slow, takes whichever succeeds first, and drops the
 /// other. Only idempotent calls are hedged, once each, and the retry budget pays.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// use staunch::{Hedge, Policy};
+///
+/// let search = Policy::builder("search").standard().hedge(Hedge::at_p95()).build()?;
+/// search.idempotent().call(|| async { std::io::Result::Ok(["tea"]) }).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hedge {
     pub(crate) after: Option<Duration>,

@@ -3,20 +3,9 @@
 //!
 //! [`Retry`] holds the settings, and builds a [`Retrier`] to share between calls.
 //!
-//! ```
-//! # use {staunch_retry::Retry, std::io};
-//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
-//! # async fn main() -> Result<(), staunch_core::BoxError> {
-//! let retrier = Retry::new().max_attempts(5).build("inventory")?;
-//! let answer = retrier.call_with(|attempt| async move {
-//!     match attempt.number() {
-//!         1 => Err(io::Error::from(io::ErrorKind::ConnectionRefused)),
-//!         number => Ok(number),
-//!     }
-//! });
-//! assert_eq!(answer.await?, 2);
-//! # Ok(()) }
-//! ```
+//! [`Retry`] has an example.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod attempt;
 mod backoff;

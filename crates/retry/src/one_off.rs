@@ -28,9 +28,10 @@ impl Idle for Slot {
 /// events name them by its file and line.
 ///
 /// ```
-/// # use {staunch_retry::one_off as retry, std::io};
+/// use staunch::retry;
+/// # use std::io;
 /// # async fn fetch() -> io::Result<u32> { Ok(7) }
-/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
 /// let stock = retry().idempotent().call(fetch).await?;
 /// # Ok(()) }
 /// ```
@@ -53,9 +54,10 @@ impl Retry {
     /// [`Stop::Misconfigured`](staunch_core::Stop::Misconfigured) and a message that names it.
     ///
     /// ```
-    /// # use {staunch_retry::Retry, std::io};
+    /// use staunch::Retry;
+    /// # use std::io;
     /// # async fn fetch() -> io::Result<u32> { Ok(7) }
-    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
     /// let stock = Retry::new().max_attempts(5).here().idempotent().call(fetch).await?;
     /// # Ok(()) }
     /// ```

@@ -24,6 +24,22 @@ const DEFAULT_ATTEMPTS: u32 = 3;
 ///
 /// By default a call gets 3 attempts, with delays from 100 ms doubling to 10 s under full jitter,
 /// paid for from a [`Budget`]. The [`Class`] of a failure decides whether it is retried at all.
+///
+/// ```
+/// use staunch::Retry;
+/// # use std::io;
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), staunch::BoxError> {
+/// let retrier = Retry::new().max_attempts(5).build("inventory")?;
+/// let answer = retrier.call_with(|attempt| async move {
+///     match attempt.number() {
+///         1 => Err(io::Error::from(io::ErrorKind::ConnectionRefused)),
+///         number => Ok(number),
+///     }
+/// });
+/// assert_eq!(answer.await?, 2);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Retry {

@@ -1,23 +1,8 @@
 //! Sagas: work across services that ends wholly done or wholly undone, even if the process dies.
 //!
-//! ```
-//! use {staunch_policy::Policy, staunch_saga::{MemoryStore, Saga}};
-//!
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
-//! let stock = Policy::standard("stock");
-//! let orders = Saga::<u32>::builder("order", 1)
-//!     .step(
-//!         "reserve",
-//!         &stock,
-//!         |step| async move { Ok(format!("{} units", step.input())) },
-//!         |_step, _reservation: Option<String>| async move { Ok(()) },
-//!     )
-//!     .build(MemoryStore::new())?;
-//!
-//! let (reservation,) = orders.run("order-17", &3).await?;
-//! assert_eq!(reservation, "3 units");
-//! # Ok(()) }
-//! ```
+//! [`Saga`] has an example.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "sql")]
 pub mod barrier;

@@ -27,6 +27,25 @@ const WAIT: Duration = Duration::from_secs(30);
 
 /// The definition of a saga with input `I`, and its store. `O` is the tuple of its steps' outputs.
 /// Clones are cheap.
+///
+/// ```
+/// use staunch::{Policy, saga::{MemoryStore, Saga}};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
+/// let stock = Policy::standard("stock");
+/// let orders = Saga::<u32>::builder("order", 1)
+///     .step(
+///         "reserve",
+///         &stock,
+///         |step| async move { Ok(format!("{} units", step.input())) },
+///         |_step, _reservation: Option<String>| async move { Ok(()) },
+///     )
+///     .build(MemoryStore::new())?;
+///
+/// let (reservation,) = orders.run("order-17", &3).await?;
+/// assert_eq!(reservation, "3 units");
+/// # Ok(()) }
+/// ```
 pub struct Saga<I, O = ()> {
     pub(crate) shared: Arc<Shared<I>>,
     pub(crate) outputs: PhantomData<fn() -> O>,

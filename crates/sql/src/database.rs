@@ -34,6 +34,24 @@ pub enum Isolation {
 ///
 /// Clones are cheap and share the pools. Each option gives a new handle, so it serves for one
 /// transaction, as in `db.read_only().begin()`, or can be kept.
+///
+/// ```
+/// # #[cfg(feature = "postgres")]
+/// # async fn sell(pool: sqlx::PgPool) -> Result<(), staunch::BoxError> {
+/// use staunch::{Policy, sql::Database};
+///
+/// let db = Database::new(pool);
+/// let mut tx = db.begin(); // borrows no connection yet
+/// sqlx::query("UPDATE stock SET units = units - 1").execute(&mut tx).await?;
+/// tx.commit().await?;
+///
+/// let policy = Policy::standard("stock");
+/// let restocked = db.run(&policy, |mut tx| async move {
+///     sqlx::query("UPDATE stock SET units = units + 1").execute(&mut tx).await
+/// });
+/// restocked.await?;
+/// # Ok(()) }
+/// ```
 pub struct Database<DB: Backend> {
     pub(crate) primary: Arc<Server<DB>>,
     pub(crate) replica: Option<(Arc<Server<DB>>, Circuit)>,

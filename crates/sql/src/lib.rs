@@ -1,26 +1,12 @@
 //! Transactions on sqlx that borrow a connection only when they need one, and a runner that repeats
 //! them only when they are known not to have committed.
 //!
-//! ```
-//! # #[cfg(feature = "postgres")]
-//! # async fn sell(pool: sqlx::PgPool) -> Result<(), staunch_core::BoxError> {
-//! use {staunch_policy::Policy, staunch_sql::Database};
-//!
-//! let db = Database::new(pool);
-//! let mut tx = db.begin(); // borrows no connection yet
-//! sqlx::query("UPDATE stock SET units = units - 1").execute(&mut tx).await?;
-//! tx.commit().await?;
-//!
-//! let policy = Policy::standard("stock");
-//! let restocked = db.run(&policy, |mut tx| async move {
-//!     sqlx::query("UPDATE stock SET units = units + 1").execute(&mut tx).await
-//! });
-//! restocked.await?;
-//! # Ok(()) }
-//! ```
-//!
 //! Every error is an `sqlx::Error`. [`Errors`] classes it, and [`Fault::of`] finds what staunch
 //! itself had to say.
+//!
+//! [`Database`] has an example.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod backend;
 mod commit;

@@ -1,5 +1,7 @@
 //! A resilience toolkit for async Rust on tokio. With default settings it does not repeat an
-//! effect, and it adds next to no load to a service that is down.
+//! effect, it does not make an outage worse, and it finishes what was committed.
+//!
+//! Begin with [the tutorial](manual::tutorial), which is part of [the manual](manual).
 //!
 //! ```
 //! use staunch::{Classify, Error, Policy};
@@ -41,9 +43,21 @@
 //! | `testing` | Fault injection, an event recorder, a check of your classes, and suites for your own stores |
 //! | `backoff` | The `backoff` crate's schedules and errors |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+/// The manual. Begin with [the tutorial](manual::tutorial), and read
+/// [the checklist](manual::production) before you go live.
+// `tests/docs` runs its examples, which need more crates than this one has.
+#[cfg(all(doc, not(doctest)))]
+pub mod manual {
+    include!(concat!(env!("OUT_DIR"), "/manual.rs"));
+}
+
 #[cfg(feature = "breaker")]
+#[doc(inline)]
 pub use staunch_breaker::{self as breaker, Breaker, BreakerLayer, Circuit};
 #[cfg(feature = "cache")]
+#[doc(inline)]
 pub use staunch_cache as cache;
 #[cfg(feature = "anyhow")]
 pub use staunch_core::Summary;
@@ -58,14 +72,19 @@ pub use staunch_core::{
 #[cfg(feature = "derive")]
 pub use staunch_derive::Classify;
 #[cfg(any(feature = "http", feature = "reqwest"))]
+#[doc(inline)]
 pub use staunch_http as http;
 #[cfg(feature = "idempotency")]
+#[doc(inline)]
 pub use staunch_idempotency::{self as idempotency, IdempotencyLayer};
 #[cfg(feature = "limit")]
+#[doc(inline)]
 pub use staunch_limit::{self as limit, Adaptive, Bulkhead, LimitLayer, Limiter, RateLimit};
 #[cfg(feature = "lock")]
+#[doc(inline)]
 pub use staunch_lock as lock;
 #[cfg(feature = "outbox")]
+#[doc(inline)]
 pub use staunch_outbox as outbox;
 #[cfg(feature = "config")]
 pub use staunch_policy::{Policies, PolicyFile, UnknownPolicy};
@@ -74,14 +93,18 @@ pub use staunch_policy::{
     Policy, PolicyBuilder, PolicyFuture, PolicyGates, PolicyLayer, PolicyService,
 };
 #[cfg(feature = "redis")]
+#[doc(inline)]
 pub use staunch_redis as redis;
 #[cfg(feature = "retry")]
+#[doc(inline)]
 pub use staunch_retry::{
     self as retry, Attempt, Backoff, Budget, FallbackLayer, Hedge, ItemOutcome, Jitter, Refresh,
     Retrier, Retry, RetryLayer, Rule, TimeoutLayer, one_off as retry,
 };
 #[cfg(feature = "saga")]
+#[doc(inline)]
 pub use staunch_saga as saga;
 #[cfg(feature = "sql")]
+#[doc(inline)]
 pub use staunch_sql as sql;
 pub use staunch_store::{StoreError, background::shutdown};

@@ -105,7 +105,9 @@ impl<C: Carrier> Batcher<C> {
     ) -> Result<Joined<C>, StoreError> {
         let (step, mut answer) = {
             let mut state = self.state.lock();
-            while state.waiting.pop_front_if(|it| it.reply.is_closed()).is_some() {}
+            while state.waiting.front().is_some_and(|it| it.reply.is_closed()) {
+                state.waiting.pop_front();
+            }
             let has_turn = state.turns_taken < TURNS;
             if has_turn && state.waiting.is_empty() {
                 state.turns_taken += 1;

@@ -2,6 +2,8 @@
 //!
 //! `staunch` re-exports the few items that its users need.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 pub mod background;
 mod backlog;
 #[cfg(feature = "sql")]

@@ -14,7 +14,7 @@ use crate::Classify;
 /// looked through, and classed by its source.
 ///
 /// ```
-/// # use staunch_core::{self as staunch, BoxError, Class, Classify};
+/// use staunch::{BoxError, Class, Classify};
 /// #[derive(Debug, thiserror::Error)]
 /// #[error("declined")]
 /// struct Declined;

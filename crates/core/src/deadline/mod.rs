@@ -25,7 +25,8 @@ use crate::{
 /// `Buffer`: use [`spawn`](Self::spawn), or scope it again.
 ///
 /// ```
-/// # use {staunch_core::{Deadline, Stop}, std::time::Duration};
+/// use staunch::{Deadline, Stop};
+/// # use std::time::Duration;
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
 /// let outcome = Deadline::after(Duration::from_secs(1)).run(async {
 ///     let child = Deadline::current().child(Duration::from_secs(5));

@@ -23,7 +23,8 @@ use crate::{Stop, nested::DetachedWork};
 /// `()` lets everything in, and a pair is its first gate and then its second.
 ///
 /// ```
-/// # use {staunch_core::{Stop, gate::*}, std::{io, sync::atomic::{AtomicBool, Ordering::Relaxed}}};
+/// use staunch::{Stop, gate::*};
+/// # use std::{io, sync::atomic::{AtomicBool, Ordering::Relaxed}};
 /// struct Maintenance(AtomicBool);
 ///
 /// impl Gate for Maintenance {

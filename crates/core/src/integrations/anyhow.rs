@@ -27,7 +27,8 @@ impl<E: Into<anyhow::Error>> Error<E> {
     /// ended the call, or it may have taken effect, a [`Summary`] is added as its context.
     ///
     /// ```
-    /// # use {staunch_core::{Class, Classify, Error}, std::io};
+    /// use staunch::{Class, Classify, Error};
+    /// # use std::io;
     /// let failed = Error::failed(io::Error::from(io::ErrorKind::TimedOut), Class::Uncertain);
     /// let report = failed.into_anyhow();
     /// assert!(report.is::<io::Error>());

@@ -52,12 +52,17 @@ thread_local! {
     static LAST_DETACHED: RefCell<Weak<DetachedWork>> = const { RefCell::new(Weak::new()) };
 }
 
+#[inline]
+fn each(counts: &Cell<[u32]>) -> &[Cell<u32>] {
+    counts.as_slice_of_cells()
+}
+
 impl Sign {
     /// Tells the work around this poll.
     #[inline]
     pub fn report(self) {
         COUNTS.with(|counts| {
-            let count = &counts.as_array_of_cells()[self as usize];
+            let count = &each(counts)[self as usize];
             count.set(count.get().wrapping_add(1));
         });
     }
@@ -130,7 +135,7 @@ impl NestedCalls {
         let [gave_up, in_doubt, ..] = COUNTS.get();
         let output = self.watch(poll);
         COUNTS.with(|counts| {
-            let counts = counts.as_array_of_cells();
+            let counts = each(counts);
             counts[Sign::GaveUp as usize].set(gave_up);
             counts[Sign::InDoubt as usize].set(in_doubt);
         });

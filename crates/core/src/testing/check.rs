@@ -30,7 +30,8 @@ const SETTLING: Duration = Duration::from_millis(25);
 /// effects each time, with your own function.
 ///
 /// ```no_run
-/// # use {staunch_core::testing::ClassCheck, std::{io, net::SocketAddr}};
+/// use staunch::testing::ClassCheck;
+/// # use std::{io, net::SocketAddr};
 /// # async fn charge(at: SocketAddr) -> io::Result<()> { Ok(()) }
 /// # async fn count_charges() -> u64 { 0 }
 /// # async fn demo(gateway: SocketAddr) {

@@ -15,9 +15,9 @@ use super::{RequestError, RequireSuccess};
 /// Downloads with reqwest, and after a cut asks for the rest with `Range` and `If-Range`.
 ///
 /// ```no_run
-/// # async fn demo(policy: staunch_policy::Policy, http: reqwest::Client) -> Result<(), staunch_core::BoxError> {
+/// # async fn demo(policy: staunch::Policy, http: reqwest::Client) -> Result<(), staunch::BoxError> {
 /// use futures_util::TryStreamExt;
-/// use staunch_http::Download;
+/// use staunch::http::Download;
 ///
 /// let mut chunks = policy.stream().download(http.get("https://files.example/backup.tar"));
 /// while let Some(chunk) = chunks.try_next().await? {

@@ -11,7 +11,7 @@ use super::RequestError;
 /// first request took effect. So a request that is not idempotent is never sent again.
 ///
 /// ```
-/// use staunch_http::ReportRedirects;
+/// use staunch::http::ReportRedirects;
 ///
 /// let http = reqwest::Client::builder().report_redirects().build()?;
 /// # reqwest::Result::Ok(())
@@ -47,8 +47,8 @@ impl PartialEq<&str> for EveryHop {
 /// reqwest's `error_for_status`, in a form that keeps the headers and the body.
 ///
 /// ```no_run
-/// # async fn demo(policy: staunch_policy::Policy, http: reqwest::Client) -> Result<(), staunch_core::BoxError> {
-/// use staunch_http::{RequestError, RequireSuccess};
+/// # async fn demo(policy: staunch::Policy, http: reqwest::Client) -> Result<(), staunch::BoxError> {
+/// use staunch::http::{RequestError, RequireSuccess};
 ///
 /// let fetch = || async {
 ///     let response = http.get("https://shop.example/stock").send().await?.require_success()?;

@@ -37,6 +37,18 @@ use crate::headers::{IDEMPOTENCY_KEY, TIMEOUT_MS};
 /// It is a tower layer for reqwest and hyper clients, and a reqwest-middleware `Middleware`.
 /// A request is sent again only if its method is idempotent, it has an `Idempotency-Key`, or it is
 /// known to have had no effect. When attempts end on a response, the caller gets that response.
+///
+/// ```
+/// use staunch::{Policy, http::{ClientLayer, ReportRedirects}};
+///
+/// # async fn demo(url: &str) -> Result<(), staunch::BoxError> {
+/// let client = reqwest::Client::builder().report_redirects().build()?;
+/// let client = reqwest_middleware::ClientBuilder::new(client)
+///     .with(ClientLayer::new(Policy::standard("shop")))
+///     .build();
+/// client.post(url).header("Idempotency-Key", "order-17").send().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ClientLayer<Q = Copies> {

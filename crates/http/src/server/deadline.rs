@@ -25,6 +25,12 @@ use crate::{
 /// The caller's time comes from `X-Timeout-Ms` or `grpc-timeout`. It becomes the current
 /// [`Deadline`], so every policy in the handler obeys it. A gRPC request gets `DEADLINE_EXCEEDED`.
 /// A handler that has claimed an idempotency key is not cut off, and nor is a response's body.
+///
+/// ```
+/// # use std::time::Duration;
+/// let layer = staunch::http::DeadlineLayer::new(Duration::from_secs(30));
+/// let app: axum::Router = axum::Router::new().fallback(async || "hello").layer(layer);
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct DeadlineLayer {
     longest: Duration,

@@ -36,6 +36,19 @@ const MIB: usize = 1 << 20;
 /// A failure (5xx, 408 or 429) is no result: it leaves the key in doubt, until a
 /// [`recover`](Self::recover) hook or an operator settles it. The layer serves gRPC's unary methods
 /// too, with the key in the metadata `idempotency-key`.
+///
+/// ```
+/// use axum::{Router, routing::post};
+/// use staunch::{http::IdempotencyKeyLayer, idempotency::{Idempotency, MemoryStore}};
+///
+/// # #[derive(Clone)] struct Account(String);
+/// # async fn charge() {}
+/// let charges = Idempotency::new("charge", MemoryStore::new());
+/// let once = IdempotencyKeyLayer::new(charges, |request| {
+///     Some(request.extensions.get::<Account>()?.0.clone())
+/// });
+/// let app: Router = Router::new().route("/charges", post(charge)).layer(once);
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct IdempotencyKeyLayer(Arc<Settings>);

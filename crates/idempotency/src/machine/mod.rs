@@ -1,21 +1,6 @@
 //! Business state machines: declared states, and moves that happen once.
 //!
-//! ```
-//! use staunch_idempotency::{MemoryStore, Move, StateMachine};
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let orders = StateMachine::builder("order", "pending")
-//!     .allow("pending", ["paid", "cancelled"])
-//!     .allow("paid", ["shipped", "refunded"])
-//!     .build(MemoryStore::new())?;
-//!
-//! orders.start("17").await?;
-//! assert_eq!(orders.advance("17", "paid").await?, Move::Applied);
-//! assert_eq!(orders.advance("17", "paid").await?, Move::AlreadyApplied);
-//! assert_eq!(orders.advance("17", "cancelled").await?, Move::Refused { current: Some("paid".into()) });
-//! # Ok(()) }
-//! ```
+//! [`StateMachine`] has an example.
 
 mod position;
 
@@ -161,6 +146,23 @@ fn check_ttl(ttl: Option<Duration>) -> Result<(), MachineError> {
 ///
 /// # Cancel safety
 /// A move whose future is dropped may still apply, and then no one is told [`Move::Applied`].
+///
+/// ```
+/// use staunch::idempotency::{MemoryStore, Move, StateMachine};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let orders = StateMachine::builder("order", "pending")
+///     .allow("pending", ["paid", "cancelled"])
+///     .allow("paid", ["shipped", "refunded"])
+///     .build(MemoryStore::new())?;
+///
+/// orders.start("17").await?;
+/// assert_eq!(orders.advance("17", "paid").await?, Move::Applied);
+/// assert_eq!(orders.advance("17", "paid").await?, Move::AlreadyApplied);
+/// assert_eq!(orders.advance("17", "cancelled").await?, Move::Refused { current: Some("paid".into()) });
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct StateMachine {
     prefix: Arc<str>,

@@ -61,7 +61,7 @@ impl Idempotency {
     /// roll back.
     ///
     /// ```no_run
-    /// # use staunch_idempotency::{Idempotency, InTransaction, Key};
+    /// use staunch::idempotency::{Idempotency, InTransaction, Key};
     /// # async fn pay(pool: sqlx::PgPool, payouts: Idempotency, key: Key) -> Result<i64, Box<dyn std::error::Error>> {
     /// let mut tx = pool.begin().await?;
     /// let balance = match payouts.claim_in(&mut tx, &key).await? {

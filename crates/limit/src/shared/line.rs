@@ -223,8 +223,11 @@ impl<T> Waiters<T> {
     /// Takes from the front those whom `granted` pays for, and leaves in it what is over.
     pub(super) fn take(&mut self, granted: &mut u64) -> Vec<Waiter<T>> {
         let mut served = Vec::new();
-        while let Some(waiter) =
-            self.list.pop_front_if(|it| it.reply.is_closed() || it.request.cost <= *granted)
+        while self
+            .list
+            .front()
+            .is_some_and(|it| it.reply.is_closed() || it.request.cost <= *granted)
+            && let Some(waiter) = self.list.pop_front()
         {
             self.cost -= waiter.request.cost;
             if !waiter.reply.is_closed() {

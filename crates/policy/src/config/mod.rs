@@ -86,8 +86,8 @@ impl<'de> de::DeserializeSeed<'de> for Named<'_> {
 /// The running policies of a [`PolicyFile`]. Clones share them.
 ///
 /// ```
-/// # use staunch_policy::Policies;
-/// # fn main() -> Result<(), staunch_core::BoxError> {
+/// use staunch::Policies;
+/// # fn main() -> Result<(), staunch::BoxError> {
 /// let policies = Policies::new(toml::from_str("payments = { timeout = '2s', retry = {} }")?);
 /// let payments = policies.get("payments")?;
 ///

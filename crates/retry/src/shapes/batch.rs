@@ -46,7 +46,8 @@ impl<'a, G: Gates, C> Call<'a, G, C> {
     /// sending is one attempt.
     ///
     /// ```
-    /// # use {staunch_retry::{ItemOutcome, one_off as retry}, std::io};
+    /// use staunch::{ItemOutcome, retry};
+    /// # use std::io;
     /// # async fn put(rows: Vec<u32>) -> io::Result<Vec<io::Result<u32>>> { Ok(rows.into_iter().map(Ok).collect()) }
     /// # #[tokio::main(flavor = "current_thread")] async fn main() {
     /// for outcome in retry().batch([1, 2, 3], put).await {

@@ -31,9 +31,10 @@ impl<'a, G: Gates, C> Call<'a, G, C> {
     /// with the error of its last look.
     ///
     /// ```
-    /// # use {staunch_retry::one_off as retry, std::{io, time::Duration}};
+    /// use staunch::retry;
+    /// # use std::{io, time::Duration};
     /// # async fn report_url() -> io::Result<Option<String>> { Ok(Some(String::new())) }
-    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
     /// let url = retry().idempotent().poll(Duration::from_secs(60)).call(report_url).await?;
     /// # Ok(()) }
     /// ```

@@ -18,10 +18,11 @@ const PERIOD: Duration = Duration::from_secs(2);
 /// together share one run of the hook, which goes on even if they are dropped.
 ///
 /// ```
-/// # use {staunch_retry::{Refresh, one_off as retry}, std::io};
+/// use staunch::{Refresh, retry};
+/// # use std::io;
 /// # async fn log_in() -> io::Result<String> { Ok("secret".into()) }
 /// # async fn orders(token: String) -> io::Result<u32> { Ok(1) }
-/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
 /// let token = Refresh::new(log_in);
 /// let orders = retry().refreshing(&token).call(|token| orders(token)).await?;
 /// # Ok(()) }

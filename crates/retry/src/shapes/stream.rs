@@ -27,11 +27,12 @@ const ENOUGH_ITEMS: u32 = 16;
 /// attempts and the backoff afresh. The stream gives at most one error, and then ends.
 ///
 /// ```
-/// # use {staunch_retry::one_off as retry, futures_util::{Stream, StreamExt, stream}, std::io};
+/// use staunch::retry;
+/// # use {futures_util::{Stream, StreamExt, stream}, std::io};
 /// # async fn rows_after(id: u32) -> io::Result<impl Stream<Item = io::Result<u32>>> {
 /// #     Ok(stream::iter((id + 1..4).map(Ok)))
 /// # }
-/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch_core::BoxError> {
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), staunch::BoxError> {
 /// let mut rows = retry().stream().resume(|last| rows_after(last.unwrap_or(0)));
 /// while let Some(row) = rows.next().await {
 ///     println!("{}", row?);

@@ -18,7 +18,7 @@ const MAX_SPARE_BYTES: usize = 32 << 10;
 /// What a request says, in 32 bytes. Map order and spacing do not change it; any digit does.
 ///
 /// ```
-/// # use staunch_store::fingerprint::{Fingerprint, KeyError};
+/// use staunch::idempotency::{Fingerprint, KeyError};
 /// let text = Fingerprint::of_json(r#"{ "to": "ada", "cents": 250 }"#)?;
 /// let value = Fingerprint::of(&serde_json::json!({ "cents": 250, "to": "ada" }))?;
 /// assert_eq!(text, value);
@@ -76,7 +76,7 @@ impl fmt::Debug for Fingerprint {
 /// one with `Key::once_per_id_with`.
 ///
 /// ```
-/// # use staunch_store::fingerprint::{Fingerprinter, KeyError};
+/// use staunch::idempotency::{Fingerprinter, KeyError};
 /// let stable = Fingerprinter::new().ignore("timestamp").ignore("meta.nonce");
 /// let first = stable.of_json(r#"{"cents": 250, "timestamp": 1, "meta": {"nonce": "a"}}"#)?;
 /// let again = stable.of_json(r#"{"cents": 250, "timestamp": 2, "meta": {"nonce": "b"}}"#)?;
