@@ -190,7 +190,7 @@ impl Meter for Rate {
         } else {
             let (now, span) = (turns.now(), turns.period.saturating_mul(cost));
             let later = |next: u64| next.max(now).saturating_add(span).min(LAST_TURN);
-            turns.next.update(Relaxed, Relaxed, later);
+            let _ = turns.next.fetch_update(Relaxed, Relaxed, |next| Some(later(next)));
         }
     }
 
@@ -199,7 +199,8 @@ impl Meter for Rate {
             self.window.lock().refund(cost, entry);
         } else if let Some(turns) = &*self.turns.read() {
             let span = turns.period.saturating_mul(cost);
-            turns.next.update(Relaxed, Relaxed, |next| next.saturating_sub(span));
+            let _ =
+                turns.next.fetch_update(Relaxed, Relaxed, |next| Some(next.saturating_sub(span)));
         }
         self.changed.notify_waiters();
     }

@@ -86,7 +86,8 @@ impl Slots {
             self.owed.fetch_add(cut - unused, Relaxed);
         } else {
             let rise = limit - before;
-            let owed = self.owed.update(Relaxed, Relaxed, |owed| owed.saturating_sub(rise));
+            let (Ok(owed) | Err(owed)) =
+                self.owed.fetch_update(Relaxed, Relaxed, |owed| Some(owed.saturating_sub(rise)));
             self.free.add_permits(rise.saturating_sub(owed) as usize);
         }
     }

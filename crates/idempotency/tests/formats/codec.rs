@@ -145,7 +145,7 @@ fn a_value_that_would_come_back_different_is_not_stored() {
     assert!(Serde.encode(&vec![Ambiguous::Small(1), Ambiguous::Large(300)]).is_ok());
     assert!(Serde.encode(&Ambiguous::Bare { id: 1 }).is_ok());
     fails_with(Serde.encode(&vec![Ambiguous::Large(1)]), "different value");
-    fails_with(Serde.encode(&vec![Ambiguous::Full { id: 1, cents: 2 }]), "different value");
+    fails_with(Serde.encode(&vec![Ambiguous::Full { id: 1, cents: 2 }]), "stored alike");
     fails_with(Serde.encode(&Ambiguous::Twin { id: 1 }), "different value");
     fails_with(
         Serde.encode(&(0..200).fold(json!(0), |inner, _| json!([inner]))),

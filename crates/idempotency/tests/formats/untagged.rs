@@ -102,7 +102,7 @@ fn a_variant_that_would_replay_as_another_is_not_stored() {
     check(Behind::Paid(second(Receipt { id: 1 })), false);
     check(Optional::Text(None), false);
     check(Either::<Either<u8, String>, String>::Second("555".into()), false);
-    fails_with(Serde.encode(&Reply::Contact(Contact::Phone("555".into()))), "different value");
+    fails_with(Serde.encode(&Reply::Contact(Contact::Phone("555".into()))), "stored alike");
     check(Pairs::To(1, 2), false);
     check(SameFields::Refunded { note: "x".into(), id: 1 }, false);
     check(SameFields::Failed { id: 1, code: None }, false);

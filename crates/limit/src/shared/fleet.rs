@@ -122,7 +122,8 @@ impl<B: Book> Fleet<B> {
 
     pub(super) fn note_delay(&self, delay: Duration) {
         let needed = 2 * micros(delay);
-        self.slack.update(Relaxed, Relaxed, |slack| needed.max(slack - slack / 8));
+        let _ =
+            self.slack.fetch_update(Relaxed, Relaxed, |slack| Some(needed.max(slack - slack / 8)));
     }
 
     pub(super) fn keep_beating(self: &Arc<Self>) {

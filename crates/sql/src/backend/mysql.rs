@@ -219,7 +219,7 @@ impl Dialect for MySql {
         let mark =
             marks.map(|table| insert(table, "@staunch_guard", true)).unwrap_or("DO 0".into());
         Some(format!(
-            "SET @staunch_autocommit = CAST(coalesce(@staunch_autocommit, @@autocommit) AS SIGNED); \
+            "SET @staunch_autocommit = if(coalesce(@staunch_autocommit, @@autocommit + 0), 1, 0); \
              SET autocommit = 0, @staunch_guard = {}; {mark}; SAVEPOINT staunch_guard",
             new_id()
         ))

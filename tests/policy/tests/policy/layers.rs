@@ -63,16 +63,12 @@ async fn every_order_of_layers_gives_the_same_flat_outcomes() {
         assert!(stack.clone().oneshot(1).await.unwrap_err().may_have_taken_effect());
         assert_eq!(backend.age(), 1000);
         let reason = stack.oneshot(1).await.unwrap_err().reason();
-        let expected = matches!(
-            reason,
-            Some(
-                Stop::NotIdempotent
-                    | Stop::DeadlineExceeded
-                    | Stop::AttemptTimedOut
-                    | Stop::CircuitOpen { .. }
-            )
+        // A timeout outside the key's layer leaves the first request running, and waits for it again.
+        let in_doubt = Stop::Idempotency(staunch::KeyRefusal::InDoubt);
+        assert!(
+            [in_doubt, Stop::AttemptTimedOut, Stop::NotIdempotent].map(Some).contains(&reason),
+            "{reason:?}"
         );
-        assert!(expected, "{reason:?}");
         assert_eq!(backend.count(), 1);
     }
 }

@@ -101,13 +101,17 @@ macro_rules! suite {
             let batch =
                 "INSERT INTO items (id) VALUES (1); SELECT 1; INSERT INTO items (id) VALUES (1)";
             let mut tx = db.begin();
-            assert!(
-                sqlx::Executor::fetch_one(&mut tx, batch).await.is_err()
-                    && tx.commit().await.is_err()
-            );
+            let error = sqlx::Executor::fetch_one(&mut tx, batch).await.err().unwrap();
+            assert!(error.as_database_error().unwrap().is_unique_violation());
+            assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Aborted));
             let mut tx = db.begin();
             sqlx::Executor::fetch(&mut tx, batch).next().await;
-            assert_eq!(Fault::of(&tx.commit().await.unwrap_err()), Some(Fault::Aborted));
+            // The batch's own error may still be unread.
+            let error = tx.commit().await.unwrap_err();
+            assert!(
+                error.as_database_error().is_some() || Fault::of(&error) == Some(Fault::Aborted),
+                "{error}"
+            );
             assert!(ids(&db).await.is_empty());
         }
 
