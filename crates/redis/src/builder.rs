@@ -8,7 +8,7 @@ use staunch_store::tls::Identity;
 pub(crate) type Credentials =
     Arc<dyn Fn() -> BoxFuture<'static, Result<(String, String), BoxError>> + Send + Sync>;
 
-/// Settings for a [`Redis`] handle.
+/// Settings for a [`Redis`](crate::Redis) handle.
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {

@@ -39,7 +39,7 @@ impl Step<'_> {
     }
 
     /// Succeeds only once this many replicas have everything that the step wrote or saw. They get
-    /// half of the handle's timeout; then the step fails with [`ErrorKind::NotReplicated`], though
+    /// half of the handle's timeout; then the step fails with [`NotReplicated`](crate::ErrorKind::NotReplicated), though
     /// it ran. Such steps use a second connection, so others never wait behind them. Zero turns
     /// the wait off.
     pub fn wait_for_replicas(mut self, replicas: usize) -> Self {

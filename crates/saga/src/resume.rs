@@ -47,7 +47,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
     /// Tries a parked saga's step afresh, and gives the saga's outcome as [`run`](Self::run) does.
     /// So one that was being undone ends in [`Error::Undone`].
     ///
-    /// After [`ParkReason::StepInDoubt`], first find out that the step did not take effect.
+    /// After [`StepInDoubt`](crate::ParkReason::StepInDoubt), first find out that the step did not take effect.
     pub async fn resume(&self, id: &str) -> Result<O, Error> {
         self.go_on(id, |progress| {
             progress.retry.failures = 0;

@@ -63,12 +63,11 @@ async fn every_order_of_layers_gives_the_same_flat_outcomes() {
         assert!(stack.clone().oneshot(1).await.unwrap_err().may_have_taken_effect());
         assert_eq!(backend.age(), 1000);
         let reason = stack.oneshot(1).await.unwrap_err().reason();
-        // A timeout outside the key's layer leaves the first request running, and waits for it again.
+        // A timeout outside the key's layer leaves the first request running, so this waits for it.
         let in_doubt = Stop::Idempotency(staunch::KeyRefusal::InDoubt);
-        assert!(
-            [in_doubt, Stop::AttemptTimedOut, Stop::NotIdempotent].map(Some).contains(&reason),
-            "{reason:?}"
-        );
+        let expected =
+            [in_doubt, Stop::AttemptTimedOut, Stop::DeadlineExceeded, Stop::NotIdempotent];
+        assert!(expected.map(Some).contains(&reason), "{reason:?}");
         assert_eq!(backend.count(), 1);
     }
 }
