@@ -24,7 +24,7 @@ use tokio::{
 use crate::Order;
 
 const RESTART: Range<Duration> = Duration::from_millis(600)..Duration::from_millis(680);
-pub const OUTAGE: Range<Duration> = Duration::from_millis(1500)..Duration::from_millis(4000);
+const OUTAGE: Range<Duration> = Duration::from_millis(1500)..Duration::from_millis(4000);
 
 #[derive(Serialize, Deserialize)]
 enum Request {

@@ -8,16 +8,18 @@ mod common;
 mod gateway;
 
 use std::{
-    collections::HashMap,
+    collections::HashSet,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures_util::future::join_all;
-use gateway::{Gateway, OUTAGE, PayError};
+use gateway::{Gateway, PayError};
 use serde::Serialize;
 use staunch::{
-    Breaker, BreakerLayer, Error, IdempotencyLayer, LiftLayer, Retry, RetryLayer, TimeoutLayer,
+    Breaker, BreakerLayer, Class, Error, IdempotencyLayer, LiftLayer, Retry, RetryLayer,
+    TimeoutLayer,
+    breaker::State,
     events::{self, What},
     idempotency::{Idempotency, Key, Recovery, Store},
 };
@@ -99,15 +101,31 @@ async fn customers<F: Future<Output = bool>>(pay: impl Fn(Order) -> F) {
     .await;
 }
 
-/// Prints every move of the breaker, and the first of each other kind of event.
+/// What an event means to the shop.
+fn story(what: &What) -> Option<&'static str> {
+    Some(match what {
+        What::Replayed => "A customer clicks twice, and gets the first receipt again.",
+        What::Retry { cause, .. } => match cause.class {
+            Class::Throttled { .. } => "The gateway says to slow down. staunch waits, and retries.",
+            Class::Transient => "The gateway restarts. Nothing reached it, so a retry is safe.",
+            _ => "The gateway goes down. staunch allows only a few retries.",
+        },
+        What::InDoubt => "A reply is lost. The card may have been charged, so there is no retry.",
+        What::Settled { .. } => {
+            "staunch asks the gateway what became of that order, and settles it."
+        }
+        What::Breaker { to: State::Open, .. } => "The breaker opens, and calls are no longer sent.",
+        What::Breaker { to: State::Closed, .. } => "A trial call succeeds, and orders flow again.",
+        _ => return None,
+    })
+}
+
+/// Tells of each thing the first time that it happens.
 fn narrate(gateway: Gateway) {
-    let seen = Mutex::new(HashMap::new());
+    let told = Mutex::new(HashSet::new());
     events::listen(move |event| {
-        let first = seen.lock().unwrap().insert(event.what.name_and_label(), ()).is_none();
-        match event.what {
-            What::Attempt { .. } => {}
-            _ if !first && !matches!(event.what, What::Breaker { .. }) => {}
-            _ => println!("{:4.1} s  {event}", gateway.age().as_secs_f32()),
+        if let Some(line) = story(&event.what).filter(|line| told.lock().unwrap().insert(*line)) {
+            println!("{:4.1} s  {line}", gateway.age().as_secs_f32());
         }
     });
 }
@@ -117,7 +135,10 @@ async fn main() -> anyhow::Result<()> {
     let store = common::store().await?;
     let (for_plain, for_staunch) = (Gateway::start()?, Gateway::start()?);
     let service = guarded(&for_staunch, store)?;
-    println!("Placing {ORDERS} orders each way. The gateway is down for {OUTAGE:?}.\n");
+    println!("Two shops take {ORDERS} orders each, through a payment gateway that misbehaves.");
+    println!(
+        "One has a plain retry loop. This is what happens in the other, which uses staunch.\n"
+    );
     narrate(for_staunch.clone());
 
     tokio::join!(

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use staunch_core::events::What;
 use staunch_store::{
     Backlog, StoreError, background,
-    due::{Found, Pace, Place, Places, Tenure, Worker},
+    due::{Found, JobLease, Pace, Place, Places, Worker},
     lease::Owner,
 };
 use tokio::{
@@ -61,7 +61,7 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
         let (rules, began) = (self.courier.rules, Instant::now());
         let (owner, since) = (Owner::random(), self.cursor.lock().since(began));
         let claim = Claim { owner, lease: rules.lease, most: places.count(), since };
-        let tenure = Tenure::new(rules.lease);
+        let job_lease = JobLease::new(rules.lease);
         // If a crash of the server forgets a claim, the message is only delivered again.
         let claimed = self.courier.outbox.storage.claim(&claim, !rules.idempotent);
         let claimed = self.recorder.ask("claim", claimed).await;
@@ -82,24 +82,29 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
         }
         let found = Found { jobs: batch.len(), has_more: stopped_at.is_some() };
         if !batch.is_empty() {
-            background::spawn(self.hold(batch, owner, Arc::new(tenure)));
+            background::spawn(self.hold(batch, owner, Arc::new(job_lease)));
         }
         Some(found)
     }
 
     /// Delivers a batch while its lease lasts. What is cut off is left for the next claim to find.
-    async fn hold(self: Arc<Self>, batch: Vec<(Place, Row)>, owner: Owner, tenure: Arc<Tenure>) {
+    async fn hold(
+        self: Arc<Self>,
+        batch: Vec<(Place, Row)>,
+        owner: Owner,
+        job_lease: Arc<JobLease>,
+    ) {
         let ids = Vec::from_iter(batch.iter().map(|(_, row)| row.id));
         let renew = || async {
             let renewal = self.courier.outbox.storage.renew(&ids, owner, self.courier.rules.lease);
             // Past the lease, some of the rows may be another worker's.
-            self.recorder.ask("renew", renewal).await.map(|()| tenure.is_safe())
+            self.recorder.ask("renew", renewal).await.map(|()| job_lease.is_safe())
         };
         tokio::select! {
             biased;
-            () = self.deliver_all(batch, owner, &tenure) => return,
-            () = tenure.until_lapsed() => {}
-            () = tenure.keep(&self.renewals, renew) => {}
+            () = self.deliver_all(batch, owner, &job_lease) => return,
+            () = job_lease.until_lapsed() => {}
+            () = job_lease.keep(&self.renewals, renew) => {}
         }
         self.courier.events.emit(What::LeaseLost);
     }
@@ -108,7 +113,7 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
         self: &Arc<Self>,
         batch: Vec<(Place, Row)>,
         owner: Owner,
-        tenure: &Arc<Tenure>,
+        job_lease: &Arc<JobLease>,
     ) {
         let (mut running, too_late) = (JoinSet::new(), Instant::now() + LONGEST_WAIT);
         for (place, mut row) in batch {
@@ -116,11 +121,11 @@ impl<M: Message, DB: Backend> Claims<M, DB> {
                 self.give_back(row, owner, place);
                 continue;
             };
-            let (this, tenure) = (self.clone(), tenure.clone());
+            let (this, job_lease) = (self.clone(), job_lease.clone());
             running.spawn(async move {
                 let span = this.courier.span(&row);
                 let fate =
-                    this.courier.handle(&mut row, &tenure, &this.worker).instrument(span).await;
+                    this.courier.handle(&mut row, &job_lease, &this.worker).instrument(span).await;
                 drop(turn);
                 this.recorder.record(row, owner, fate, place);
             });

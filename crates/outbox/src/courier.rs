@@ -8,7 +8,7 @@ use staunch_core::{
     events::{Emitter, Event, Part, SPANS, TraceContext},
 };
 use staunch_policy::Policy;
-use staunch_store::due::{Carried, Schedule, Tenure, Worker};
+use staunch_store::due::{Carried, JobLease, Schedule, Worker};
 
 use crate::{
     Backend, Delivery, DeliveryError, Message, Outbox, Recovery,
@@ -147,7 +147,12 @@ impl<M: Message, DB: Backend> Courier<M, DB> {
     }
 
     /// Does what is due for one claimed row.
-    pub(crate) async fn handle(&self, row: &mut Row, tenure: &Tenure, worker: &Worker) -> Fate {
+    pub(crate) async fn handle(
+        &self,
+        row: &mut Row,
+        job_lease: &JobLease,
+        worker: &Worker,
+    ) -> Fate {
         let (rules, before) = (self.rules, row.history);
         if row.was_cut_off {
             // It waits like any failure, since it may be what killed the process.
@@ -158,16 +163,20 @@ impl<M: Message, DB: Backend> Courier<M, DB> {
         if before.in_doubt && !rules.idempotent {
             return Box::pin(self.settle(delivery, before)).await;
         }
-        let Err(error) = self.send(&delivery, tenure).await else { return Fate::Delivered };
+        let Err(error) = self.send(&delivery, job_lease).await else { return Fate::Delivered };
         if let Some(pause) = error.refused_for() {
             worker.pause_for(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }
         rules.after_failure(before, &error)
     }
 
-    async fn send(&self, delivery: &Delivery<M>, tenure: &Tenure) -> Result<(), DeliveryError> {
+    async fn send(
+        &self,
+        delivery: &Delivery<M>,
+        job_lease: &JobLease,
+    ) -> Result<(), DeliveryError> {
         let attempt = || async {
-            tenure.check()?;
+            job_lease.check()?;
             (self.deliver)(delivery.clone()).await
         };
         let call = self.policy.classify(Carried { has_failed: delivery.attempts() > 0 });

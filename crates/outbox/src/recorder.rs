@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use staunch_core::events::{Emitter, What};
 use staunch_store::{
     Backlog, StoreError, background,
-    due::{Place, Tenure},
+    due::{JobLease, Place},
     lease::Owner,
 };
 use tokio::{sync::Notify, time::timeout};
@@ -75,7 +75,7 @@ impl<DB: Backend> Recorder<DB> {
     async fn write_all(self: Arc<Self>) {
         while let Some(Waiting { changes, places, frees_a_key }) = self.take_waiting() {
             let write = || self.ask("record", self.storage.record(&changes, self.durable));
-            if self.backlog.deliver(Tenure::PATIENCE, write).await.is_none() {
+            if self.backlog.deliver(JobLease::PATIENCE, write).await.is_none() {
                 continue;
             }
             for (change, place) in changes.iter().zip(places) {

@@ -6,7 +6,7 @@ use staunch_core::{
     BoxError, Class, Deadline,
     events::{SPANS, TraceContext, What},
 };
-use staunch_store::{due::Tenure, watch::log_id};
+use staunch_store::{due::JobLease, watch::log_id};
 use tracing::{Instrument, Span};
 
 use crate::{
@@ -63,7 +63,7 @@ impl<I: Value> Shared<I> {
         let ending = tokio::select! {
             biased;
             ending = run.instrument(span) => ending,
-            () = held.tenure.keep(&self.writes, renew) => Err(Error::Unfinished),
+            () = held.job_lease.keep(&self.writes, renew) => Err(Error::Unfinished),
         };
         if let Err(Error::Unfinished) = ending {
             self.definition.events.emit_about(What::LeaseLost, log_id(), None);
@@ -95,7 +95,7 @@ impl<I: Value> Log<'_, I> {
         let write = || {
             shared.ask("write", shared.store.write(shared.definition.name(), self.id, owner, entry))
         };
-        let is_written = shared.writes.deliver(Tenure::PATIENCE, write).await == Some(true);
+        let is_written = shared.writes.deliver(JobLease::PATIENCE, write).await == Some(true);
         is_written.then_some(()).ok_or(Error::Unfinished)
     }
 
@@ -159,7 +159,7 @@ impl<'a, I: Value> Driver<'a, I> {
         }
         let was_undone = matches!(self.progress.next(), Next::Settle(_));
         loop {
-            self.log.held.tenure.until_safe().await;
+            self.log.held.job_lease.until_safe().await;
             let halt = match self.progress.next() {
                 Next::Do(step) => self.act(step).await.err(),
                 Next::Undo(step) | Next::Settle(step) => self.undo(step).await.err(),
@@ -264,7 +264,7 @@ impl<'a, I: Value> Driver<'a, I> {
             id: self.log.id.into(),
             key: direction(StepKey::new(self.definition.name(), &unique_id, step)),
             input: self.input.clone(),
-            tenure: self.log.held.tenure.clone(),
+            job_lease: self.log.held.job_lease.clone(),
         }
     }
 }

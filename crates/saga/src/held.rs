@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use staunch_store::due::Tenure;
+use staunch_store::due::JobLease;
 
 use crate::store::{Lease, Owner};
 
@@ -10,12 +10,12 @@ use crate::store::{Lease, Owner};
 #[derive(Clone)]
 pub(crate) struct Held {
     pub lease: Lease,
-    pub tenure: Arc<Tenure>,
+    pub job_lease: Arc<JobLease>,
 }
 
 impl Held {
     pub fn new(length: Duration) -> Self {
         let lease = Lease { owner: Owner::random(), length };
-        Self { lease, tenure: Arc::new(Tenure::new(length)) }
+        Self { lease, job_lease: Arc::new(JobLease::new(length)) }
     }
 }

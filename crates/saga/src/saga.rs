@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 use staunch_core::{Deadline, deadline::within_current, nested::Sign};
 use staunch_store::{
     background,
-    due::{Tenure, grace},
+    due::{JobLease, grace},
     fingerprint::Fingerprint,
     wait::Pauses,
 };
@@ -63,7 +63,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
     pub async fn run(&self, id: &str, input: &I) -> Result<O, Error> {
         let (record, fingerprint) = self.new_record(id, input, false)?;
         let (shared, held) = (self.shared.clone(), Held::new(self.shared.definition.lease));
-        let (tenure, origin) = (held.tenure.clone(), Origin::Caller(Deadline::current()));
+        let (job_lease, origin) = (held.job_lease.clone(), Origin::Caller(Deadline::current()));
         Sign::Acted.report();
         let task = background::spawn(async move {
             match shared.create(&record, &held).await? {
@@ -71,7 +71,7 @@ impl<I: Value, O: Outputs> Saga<I, O> {
                 false => Ok(None),
             }
         });
-        self.outcome(id, &fingerprint, Running { task, tenure }.ending().await).await
+        self.outcome(id, &fingerprint, Running { task, job_lease }.ending().await).await
     }
 
     /// Logs the saga, and leaves it to the workers. Says `false` if its ID had been started already.
@@ -199,7 +199,7 @@ pub(crate) fn check_input(record: &Record, fingerprint: &str) -> Result<(), Erro
 /// A saga in a task of its own.
 pub(crate) struct Running {
     task: JoinHandle<Ending>,
-    tenure: Arc<Tenure>,
+    job_lease: Arc<JobLease>,
 }
 
 impl Running {
@@ -210,7 +210,7 @@ impl Running {
             ended = within_current(self.task) => {
                 ended.ok().and_then(Result::ok).unwrap_or(Err(Error::Unfinished))
             }
-            () = self.tenure.until_lapsed() => Err(Error::Unfinished),
+            () = self.job_lease.until_lapsed() => Err(Error::Unfinished),
         }
     }
 }
@@ -233,10 +233,10 @@ impl<I: Value> Shared<I> {
         if let Some(edit) = edit.filter(|edit| edit.from == record.progress) {
             record.progress = edit.to;
         }
-        let (shared, tenure) = (self.clone(), held.tenure.clone());
+        let (shared, job_lease) = (self.clone(), held.job_lease.clone());
         let task =
             background::spawn(async move { shared.drive(record, held, Origin::TakenOver).await });
-        Ok(Some(Running { task, tenure }))
+        Ok(Some(Running { task, job_lease }))
     }
 }
 

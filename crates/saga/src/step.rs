@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use futures_util::{FutureExt, future::BoxFuture};
 use staunch_core::Class;
 use staunch_policy::Policy;
-use staunch_store::due::{Carried, Tenure};
+use staunch_store::due::{Carried, JobLease};
 
 use crate::{
     Outputs, StepError, StepKey, Value,
@@ -20,7 +20,7 @@ pub(crate) struct Call<I> {
     pub id: String,
     pub key: StepKey,
     pub input: Arc<I>,
-    pub tenure: Arc<Tenure>,
+    pub job_lease: Arc<JobLease>,
 }
 
 impl<I, Earlier> Context<I, Earlier> {
@@ -131,7 +131,7 @@ async fn attempts<I: Value, Earlier: Outputs, T: Send>(
     work: impl Fn(Context<I, Earlier>) -> Attempt<T> + Send + Sync,
 ) -> Result<T, StepError> {
     let attempt = || async {
-        context.0.0.tenure.check()?;
+        context.0.0.job_lease.check()?;
         work(context.clone()).await
     };
     let call = policy.classify(Carried::default()).idempotent_if(idempotent);

@@ -88,7 +88,7 @@ impl<I: Value> Shared<I> {
             self.claim(Claim::Due { most, mark: &mark, others_after: ORPHANED_AFTER }).await?;
         let tasks = records.into_iter().map(|record| {
             let place = places.take(record.input.len() + record.progress.len());
-            let held = Held { tenure: Arc::new(held.tenure.fork()), ..held };
+            let held = Held { job_lease: Arc::new(held.job_lease.fork()), ..held };
             let shared = self.clone();
             background::spawn(async move {
                 let _ = shared.drive(record, held, Origin::TakenOver).await;

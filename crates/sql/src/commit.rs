@@ -31,7 +31,15 @@ impl<DB: Backend> Transaction<DB> {
     /// # Cancel safety
     /// If COMMIT has been sent, it and the hooks go on without the caller.
     pub async fn commit(mut self) -> sqlx::Result<()> {
-        self.send_commit().await?.outcome().await?.finished().await;
+        let has_written = self.borrowed.as_ref().is_some_and(|it| it.has_written);
+        let sent = self.send_commit().await?;
+        let mut news = ReportOnDrop(has_written.then_some(Sign::InDoubt));
+        let outcome = sent.outcome().await;
+        news.0 = news.0.and_then(|in_doubt| match &outcome {
+            Ok(_) => Some(Sign::Succeeded),
+            Err(error) => leaves_doubt(error).then_some(in_doubt),
+        });
+        outcome?.finished().await;
         Ok(())
     }
 
@@ -89,6 +97,15 @@ impl<DB: Backend> Transaction<DB> {
             borrowed.receipt = borrowed.ask(DB::receipt).await?;
         }
         Ok(())
+    }
+}
+
+/// Keeps a policy or a key around a commit from repeating it, even if its future is dropped.
+struct ReportOnDrop(Option<Sign>);
+
+impl Drop for ReportOnDrop {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(Sign::report);
     }
 }
 

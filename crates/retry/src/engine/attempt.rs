@@ -118,7 +118,13 @@ impl<F, P> RunningAttempt<F, P> {
                     let may_repeat = call.may_repeat();
                     this.future.set(Some(work.start(may_repeat, || call.attempt(until))));
                 }
-                this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx))
+                let future = this.future.as_mut().as_pin_mut();
+                let polled = future.map_or(Poll::Pending, |future| future.poll(cx));
+                if polled.is_ready() {
+                    // The calls that it has left unfinished report when they are dropped.
+                    this.future.set(None);
+                }
+                polled
             })
         });
         if let Some(detached) = this.nested.take_detached() {

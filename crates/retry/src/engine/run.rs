@@ -9,6 +9,7 @@ use staunch_core::{
     Classifier, Error,
     gate::{Gate, Now},
     internal::Alarm,
+    nested::Sign,
 };
 use tokio::{task::coop, time::Instant};
 
@@ -30,7 +31,11 @@ pin_project_lite::pin_project! {
 
     impl<G: Gate, C, W: Work> PinnedDrop for Run<G, C, W> {
         fn drop(this: Pin<&mut Self>) {
-            this.project().abandon();
+            let mut this = this.project();
+            if this.call.is_left_in_doubt(this.attempt.is_running()) {
+                Sign::InDoubt.report();
+            }
+            this.abandon();
         }
     }
 }

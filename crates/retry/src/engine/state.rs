@@ -241,6 +241,14 @@ impl<G, T, E> CallState<G, T, E> {
         *self.id.get_or_insert_with(CallId::random)
     }
 
+    /// Whether dropping it now would hide an effect that must not be repeated.
+    #[inline]
+    pub(super) fn is_left_in_doubt(&self, is_attempt_running: bool) -> bool {
+        let earlier = || self.history.as_ref()?.failure;
+        !self.idempotent
+            && (is_attempt_running || earlier().is_some_and(|it| it.may_have_taken_effect))
+    }
+
     /// Takes the history out, or starts one. The caller puts it back if the call goes on.
     pub(super) fn take_history(&mut self) -> Box<History<T, E>> {
         self.history.take().unwrap_or_else(|| {

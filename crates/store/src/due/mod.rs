@@ -2,13 +2,13 @@
 //! schedule, and parks when it gives up. The outbox and sagas both run on this.
 
 mod error;
+mod job_lease;
 mod room;
 mod schedule;
-mod tenure;
 mod worker;
 
 pub use error::{Carried, WorkError};
+pub use job_lease::JobLease;
 pub use room::{Place, Places};
 pub use schedule::Schedule;
-pub use tenure::Tenure;
 pub use worker::{Found, Pace, Worker, grace};

@@ -421,3 +421,42 @@ async fn a_call_keeps_the_settings_that_it_began_with() {
     policy.idempotent().call(|| backend.call()).await.unwrap_err();
     assert_eq!(backend.calls(), [0, 6]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_that_drops_an_unfinished_call_is_repeated_only_if_that_call_is_idempotent() {
+    use futures_util::{FutureExt, future::try_join};
+    use staunch::idempotency::{Idempotency, Key, MemoryStore};
+
+    for (way, is_idempotent) in (0..3).flat_map(|way| [(way, false), (way, true)]) {
+        let (inner, charges) = (&Policy::standard("inner"), &AtomicU32::new(0));
+        let charge = move || {
+            inner.idempotent_if(is_idempotent).call(move || async move {
+                charges.fetch_add(1, Relaxed);
+                sleep(ms(50)).await;
+                Ok::<_, Class>(())
+            })
+        };
+        let refusal = || async { Err::<(), _>(Error::<Class>::from(Stop::at_capacity(None))) };
+        let work = || match way {
+            0 => async { tokio::try_join!(charge(), refusal()) }.boxed_local(),
+            // This one drops the charge only when it is dropped itself.
+            1 => try_join(charge(), refusal()).boxed_local(),
+            _ => async {
+                let _ = tokio::time::timeout(ms(10), charge()).await;
+                refusal().await.map(|()| ((), ()))
+            }
+            .boxed_local(),
+        };
+        let outer = every(ms(10)).without_budget().build("outer").unwrap();
+        let error = outer.classify_err(|_: &Error<Class>| Transient).call(work).await.unwrap_err();
+        let expected = if is_idempotent { (3, false) } else { (1, true) };
+        assert_eq!((charges.swap(0, Relaxed), error.may_have_taken_effect()), expected, "{way}");
+
+        let (orders, key) =
+            (Idempotency::new("order", MemoryStore::new()), Key::once_per_id("1", &()).unwrap());
+        for _ in 0..3 {
+            orders.all_or_nothing().run(&key, work).await.unwrap_err();
+        }
+        assert_eq!(charges.load(Relaxed), expected.0, "{way}");
+    }
+}

@@ -16,6 +16,22 @@ macro_rules! suite {
         }
 
         #[tokio::test]
+        async fn work_that_fails_after_its_commit_is_repeated_only_if_it_wrote_nothing() {
+            let (db, _server) = start(1).await;
+            for (writes, runs) in [(true, Counter::default()), (false, Counter::default())] {
+                let work = || async {
+                    let (mut tx, id) = (db.begin(), i64::from(runs.add()));
+                    let statement = if writes { query(INSERT).bind(id) } else { query(IDS) };
+                    statement.execute(&mut tx).await.unwrap();
+                    tx.commit().await.unwrap();
+                    Err::<(), _>(staunch_core::Class::Transient)
+                };
+                let error = staunch_policy::Policy::standard("outer").call(work).await.unwrap_err();
+                assert_eq!((error.may_have_taken_effect(), runs.get() == 1), (writes, writes));
+            }
+        }
+
+        #[tokio::test]
         async fn a_transaction_with_no_statement_needs_no_pool() {
             let (db, _server) = start(1).await;
             db.pool().close().await;

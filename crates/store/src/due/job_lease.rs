@@ -13,13 +13,13 @@ use crate::{Backlog, lease::safe_for};
 
 /// Tells whether a job is still safely this process's.
 #[derive(Debug)]
-pub struct Tenure {
+pub struct JobLease {
     lease: Duration,
     /// When the request that last won or renewed the lease was sent.
     asked_at: watch::Sender<Instant>,
 }
 
-impl Tenure {
+impl JobLease {
     /// How long a job's owner waits for its store to come back.
     pub const PATIENCE: Duration = Duration::from_secs(15 * 60);
 
