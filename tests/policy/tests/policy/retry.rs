@@ -430,7 +430,7 @@ async fn work_that_drops_an_unfinished_call_is_repeated_only_if_that_call_is_ide
     for (way, is_idempotent) in (0..3).flat_map(|way| [(way, false), (way, true)]) {
         let (inner, charges) = (&Policy::standard("inner"), &AtomicU32::new(0));
         let charge = move || {
-            inner.idempotent_if(is_idempotent).call(move || async move {
+            inner.classify(staunch::ByClass).idempotent_if(is_idempotent).call(move || async move {
                 charges.fetch_add(1, Relaxed);
                 sleep(ms(50)).await;
                 Ok::<_, Class>(())
